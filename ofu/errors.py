@@ -1,0 +1,45 @@
+"""The exception and the warning that ofu raises on purpose."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+
+class OfuError(Exception):
+    """A mistake that the user can put right. The message is one line and names the cause."""
+
+
+class OfuWarning(UserWarning):
+    """Something that the user should know about, while the run goes on."""
+
+
+def check_choice(what: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a value that is not one of `choices`, suggesting the nearest one."""
+    if isinstance(value, str) and value in choices:
+        return
+    near = get_close_matches(str(value), list(choices), n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    raise OfuError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(choices) or 'nothing'}.")
+
+
+def check_number(
+    name: str,
+    value: object,
+    low: float = 0,
+    high: float = float("inf"),
+    *,
+    whole: bool = False,
+    above: bool = False,
+) -> None:
+    """Refuse anything but a finite number in [low, high]. With `above`, `low` itself is refused too."""
+    if (
+        isinstance(value, int if whole else int | float)
+        and not isinstance(value, bool)
+        and low <= value <= high
+        and value != float("inf")
+        and not (above and value == low)
+    ):
+        return
+    bounds = f"{'above' if above else 'at least'} {low:g}"
+    if high != float("inf"):
+        bounds += f" and at most {high:g}"
+    raise OfuError(f"{name} must be a {'whole ' if whole else ''}number {bounds}, not {value!r}.")

@@ -1,0 +1,17 @@
+"""Sizes past which ofu refuses its input, before taking the memory."""
+
+from ofu.errors import OfuError
+
+MAX_FILE_PIXELS = 80_000_000
+"""Pixels in one image file. Pillow takes a little more than this for a decompression bomb."""
+MAX_SIDE = 4096
+"""Height or width of an image as the model sees it."""
+MAX_CLASSES = 25_000
+MAX_BATCH = 16_384
+MAX_DECODED_BYTES = 16 * 2**30
+"""A labelled set is held in memory as 8-bit pixels at the model's input size."""
+
+
+def check_limit(what: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise OfuError(f"{what} is {value:,}, past the limit of {limit:,}.")
