@@ -8,8 +8,6 @@ MAX_SIDE = 4096
 """Height or width of an image as the model sees it."""
 MAX_CLASSES = 25_000
 MAX_BATCH = 16_384
-MAX_DECODED_BYTES = 16 * 2**30
-"""A labelled set is held in memory as 8-bit pixels at the model's input size."""
 
 
 def check_limit(what: str, value: int, limit: int) -> None:

@@ -1,0 +1,4 @@
+name: cifar10
+root: data
+size: null
+channels: 3

@@ -1,0 +1,4 @@
+name: cifar100
+root: data
+size: null
+channels: 3

@@ -1,0 +1,4 @@
+name: cinic10
+root: data
+size: null
+channels: 3

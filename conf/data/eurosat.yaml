@@ -1,0 +1,4 @@
+name: eurosat
+root: data
+size: null
+channels: 3

@@ -1,0 +1,4 @@
+name: fashion_mini
+root: data
+size: null
+channels: 1

@@ -1,0 +1,4 @@
+name: fashion_mnist
+root: data
+size: null
+channels: 1

@@ -1,0 +1,4 @@
+name: stl10
+root: data
+size: null
+channels: 3

@@ -1,0 +1,2 @@
+name: small
+width: null  # channels in the first layer

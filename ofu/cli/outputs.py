@@ -1,0 +1,74 @@
+"""The `out` folder of a run, its logger and its Trainer."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+
+from ofu.cli.program import Config, given
+from ofu.errors import OfuError
+from ofu.loop.csv_log import CsvLog
+from ofu.options import defaults_of
+from ofu.storage import replacing
+
+_OURS = ("logger", "callbacks", "enable_checkpointing", "default_root_dir")
+TRAINER_KEYS = dict.fromkeys(name for name in defaults_of(Trainer.__init__) if name not in _OURS)
+
+
+def check_out(config: Config, files: Sequence[str], checkpoint: str) -> bool:
+    """Whether there is a run to resume. Refuses to write over results unless asked to."""
+    out = Path(config["out"])
+    present = [name for name in files if (out / name).exists()]
+    if config["resume"] and checkpoint in present:
+        return True
+    # Under DDP the first process has started writing by the time the others get here.
+    if present and not config["overwrite"] and rank_zero_only.rank == 0:
+        advice = (
+            f"There is no {checkpoint} to resume from;" if config["resume"] else "Add resume=true to go on,"
+        )
+        raise OfuError(
+            f"{out} already holds {present[0]}. {advice} overwrite=true to replace it, or set out=."
+        )
+    return False
+
+
+@rank_zero_only
+def clear_out(config: Config, files: Sequence[str]) -> None:
+    """Remove an earlier run's files. Call it only once the new run is known to be sound."""
+    for path in (Path(config["out"]) / name for name in files):
+        if path.is_dir():
+            shutil.rmtree(path)
+        path.unlink(missing_ok=True)
+
+
+def write_json(content: Any, path: Path) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=1) + "\n")
+
+
+@contextmanager
+def logging_to(config: Config, job: str, artifacts: Sequence[str]) -> Iterator[list[Logger]]:
+    """`metrics.csv` always, since reports are made from it, and W&B on request."""
+    loggers: list[Logger] = [CsvLog(Path(config["out"]) / "metrics.csv")]
+    if config["logger"]["name"] != "wandb":
+        yield loggers
+        return
+    from ofu.cli.wandb_run import wandb_run
+
+    with wandb_run(config, job, artifacts) as logger:
+        yield [*loggers, logger]
+
+
+def make_trainer(config: Config, **fixed: Any) -> Trainer:
+    options = {"enable_model_summary": False, "num_sanity_val_steps": 0, **given(config["trainer"])}
+    try:
+        return Trainer(**options, enable_checkpointing=False, default_root_dir=config["out"], **fixed)
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise OfuError(f"The trainer.* settings do not work: {error}") from error

@@ -1,0 +1,112 @@
+"""What the programs share: Hydra's entry point, and mistakes reported as one line."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
+
+from ofu.cli.sweep import run_job
+from ofu.errors import OfuError, OfuWarning, check_number
+
+Config = dict[str, Any]
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+# Lightning's advice about choices that ofu makes on purpose.
+_NOISE = (
+    ".*does not have many workers.*",
+    ".*is smaller than the logging interval.*",
+    ".*exists and is not empty.*",
+    ".*LeafSpec.*",
+    ".*module\\(s\\) in eval mode at the start of training.*",
+    ".*ModelCheckpoint.*",
+)
+
+
+def launch(name: str, job: Callable[[Config], None], result: str) -> None:
+    """Compose `conf/<name>.yaml` with the command line and run `job`, whose last output is the file `result`."""
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves the reporting to us.
+    sys.path.append(str(Path.cwd()))  # Installed programs find `model.name=my_module:Net` as scripts do.
+
+    @hydra.main(str(CONF), name, version_base="1.3")
+    def entry(composed: DictConfig) -> None:
+        _quieten()
+        config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        _check_common(config)
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            run_job(job, config, result)
+        else:
+            job(config)
+
+    with one_line_errors():
+        entry()
+
+
+def overridden() -> list[str]:
+    """The keys named on this job's command line."""
+    return [item.split("=")[0].lstrip("+~") for item in HydraConfig.get().overrides.task]
+
+
+def given(options: Config) -> Config:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingMandatoryValue as error:
+        _fail(f"Give a value for {error.full_key}.")
+    except MissingConfigException as error:
+        choices = f" Choose from: {', '.join(error.options)}." if error.options else ""
+        _fail(f"There is no {str(error.missing_cfg_file).replace('/', '=')}.{choices}")
+    except (HydraException, OmegaConfBaseException) as error:
+        line = str(error).strip().splitlines()[0].rstrip(".")
+        _fail(f"{line}. --help lists the keys; quote an odd value, as in \"out='a b=c'\".")
+    except (OfuError, OSError, YAMLError) as error:
+        _fail(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _fail(message: str) -> NoReturn:
+    print("error:", " ".join(message.split()), file=sys.stderr)
+    sys.exit(2)
+
+
+def _check_common(config: Config) -> None:
+    check_number("seed", config["seed"], whole=True)
+    for key in ("resume", "overwrite"):
+        if not isinstance(config[key], bool):
+            raise OfuError(f"{key} must be true or false, not {config[key]!r}.")
+    if config["out"] in (None, ""):
+        raise OfuError("Give a folder for out.")
+    config["out"] = str(Path(str(config["out"])).expanduser())
+
+
+def _quieten() -> None:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for pattern in _NOISE:
+        warnings.filterwarnings("ignore", pattern)
+    notes = logging.getLogger("ofu")
+    notes.setLevel(logging.INFO)
+    notes.handlers = [logging.StreamHandler()]
+    plain = warnings.formatwarning
+
+    def brief(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> str:
+        return f"warning: {message}\n" if category is OfuWarning else plain(message, category, *where, **more)
+
+    warnings.formatwarning = brief  # type: ignore[assignment]

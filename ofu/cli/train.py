@@ -1,0 +1,156 @@
+"""`ofu-train`: from a config to `out/model.ckpt`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.core.config_store import ConfigStore
+from torch import nn
+
+from ofu import storage
+from ofu.cli.outputs import TRAINER_KEYS, check_out, clear_out, logging_to, make_trainer
+from ofu.cli.program import Config, given, launch
+from ofu.data.catalog import load_corpus
+from ofu.data.sets import Geometry
+from ofu.data.splits import Splits, check_every_class, split
+from ofu.errors import OfuError, check_choice, check_number
+from ofu.maths.calibration import KINDS
+from ofu.nn.models import OWN, takes_grey, torchvision_names
+from ofu.nn.network import Network, find_head
+from ofu.nn.normalise import Normalisation
+from ofu.nn.objectives import make_objective
+from ofu.nn.weights import load_weights
+from ofu.options import defaults_of
+from ofu.seeding import seeded
+from ofu.trained import Trained, assemble
+from ofu.training.datamodule import Images
+from ofu.training.module import Classifier
+from ofu.training.run import EpochCheckpoint, Finish
+
+FILES = ("model.ckpt", "last.ckpt", "wandb-id.txt")
+
+
+def register_models() -> None:
+    for name in set(torchvision_names()) - set(OWN):
+        ConfigStore.instance().store(name, {"name": name}, group="model")
+
+
+def register() -> None:
+    """Offer the module's own parameters, and every Trainer argument, as config keys."""
+    options = defaults_of(Classifier)
+    fit = {k: v for k, v in options.items() if not k.startswith("ssl_") and k not in ("objective", "seed")}
+    ssl = {k.removeprefix("ssl_"): v for k, v in options.items() if k.startswith("ssl_")}
+    ConfigStore.instance().store("train_options", {"fit": fit, "ssl": ssl, "trainer": TRAINER_KEYS})
+    register_models()
+
+
+def architecture_in(model: Config) -> dict[str, Any]:
+    arguments = {**given({"width": model.get("width")}), **model["args"]}
+    return {"name": str(model["name"]), "args": arguments, "iabn": bool(model["iabn"])}
+
+
+def train(config: Config) -> None:
+    out = Path(config["out"])
+    resuming = check_out(config, FILES[:2], "last.ckpt")
+    check_choice("calibration", config["calibration"], KINDS)
+    check_number("trainer.max_epochs", config["trainer"]["max_epochs"], 1, whole=True)
+    splits = _load_splits(config)
+    with seeded(config["seed"], "weights"):
+        trained = _untrained(config, splits)
+        module = Classifier(
+            Network(trained.model, trained.head),
+            trained.normalisation,
+            make_objective(config["ssl"]["name"]),
+            ssl_weight=config["ssl"]["weight"],
+            ssl_share=config["ssl"]["share"],
+            seed=config["seed"],
+            **config["fit"],
+        )
+    images = Images(splits.train, splits.val, config["batch_size"], config["seed"])
+    identity = {
+        "model": trained.architecture,
+        "ssl loss": config["ssl"]["name"],
+        "classes": trained.classes,
+        "image size": trained.preprocessing()["size"],
+        "optimiser": config["fit"]["optimiser"],
+        "split_seed": config["split_seed"],
+        "number of training images": len(splits.train),
+    }
+    epochs = EpochCheckpoint(out / "last.ckpt", identity)
+    finish = Finish(trained, splits, config["ssl"]["name"], config["calibration"], out / "model.ckpt")
+    trainer = make_trainer(config, callbacks=[epochs, finish], logger=False)
+    if resuming:
+        epochs.check()
+    else:
+        clear_out(config, (*FILES, "metrics.csv"))
+    with logging_to(config, "train", FILES[:1]) as trainer.loggers:
+        trainer.fit(module, images, ckpt_path=epochs.path if resuming else None)
+    if trainer.is_global_zero:
+        metrics = storage.read(finish.path)["metrics"]
+        print(
+            f"Accuracy: {metrics['val_accuracy']:.2%} on validation, {metrics['test_accuracy']:.2%} on test. "
+            f"Wrote {finish.path}"
+        )
+
+
+def _load_splits(config: Config) -> Splits:
+    data = config["data"]
+    channels = data["channels"] if takes_grey(str(config["model"]["name"])) else 3
+    corpus = load_corpus(data["name"], str(data["root"]), Geometry.of(data["size"], channels))
+    splits = split(corpus, config["split_seed"])
+    check_every_class(splits.train, splits.classes, "training")
+    check_every_class(splits.val, splits.classes, "validation")
+    return splits
+
+
+def _untrained(config: Config, splits: Splits) -> Trained:
+    options, classes = config["model"], len(splits.classes)
+    measured = splits.train.normalisation()
+    normalisation = Normalisation(**{"mean": measured.mean, "std": measured.std} | given(_moments(options)))
+    normalisation.check(splits.geometry.channels)
+    architecture = architecture_in(options)
+    model = assemble(architecture, classes, splits.geometry.channels)
+    # Downloaded weights are only a starting point: loading the checkpoint must not fetch them again.
+    architecture["args"] = {
+        k: v for k, v in architecture["args"].items() if k not in ("pretrained", "weights")
+    }
+    if options["weights"]:
+        load_weights(model, storage.read(options["weights"]), options["weights"])
+    head = _head_of(model, normalisation(splits.val.images(torch.arange(2))), classes)
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    data = {
+        "name": config["data"]["name"],
+        "root": str(Path(str(config["data"]["root"])).expanduser().resolve()),
+    }
+    return Trained(
+        model.train(),
+        architecture,
+        splits.classes,
+        splits.geometry,
+        normalisation,
+        head=head,
+        source_prior=splits.train.marginal(classes),
+        data=data,
+        split=splits.record(),
+    )
+
+
+def _moments(model: Config) -> Config:
+    return {"mean": model["mean"], "std": model["std"]}
+
+
+def _head_of(model: nn.Module, x: torch.Tensor, classes: int) -> str:
+    try:
+        head = find_head(model.eval(), x)
+    except (RuntimeError, AssertionError) as error:
+        raise OfuError(
+            f"The model cannot take images of shape {tuple(x.shape[1:])}; set data.size. {error}"
+        ) from error
+    if head is None or Network(model, head).head.out_features != classes:
+        raise OfuError(f"Training needs a model that ends in a linear layer with {classes} outputs.")
+    return head
+
+
+def main() -> None:
+    register()
+    launch("train", train, "model.ckpt")

@@ -1,0 +1,84 @@
+"""Training, validation and stream sets, and the record that makes the same split again."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ofu.data.catalog import Corpus
+from ofu.data.sets import Geometry, ImageSet
+from ofu.errors import OfuError, OfuWarning
+from ofu.seeding import generator
+
+HELD_OUT = 0.2
+
+
+@dataclass(frozen=True)
+class Splits:
+    classes: list[str]
+    geometry: Geometry
+    train: ImageSet
+    val: ImageSet
+    test: ImageSet
+
+    def record(self) -> dict[str, list[str]]:
+        """Names, not positions, so that files added later do not move images between the sets."""
+        return {"val": self.val.names, "test": self.test.names}
+
+
+def stratified(labels: Tensor, share: float, draw: torch.Generator) -> Tensor:
+    """A mask of `share` of each class: at least one image, but never the last."""
+    mask = torch.zeros(len(labels), dtype=torch.bool)
+    shuffled = torch.randperm(len(labels), generator=draw)
+    for members in shuffled[labels[shuffled].argsort(stable=True)].split(labels.bincount().tolist()):
+        mask[members[: min(len(members) - 1, max(1, round(share * len(members))))]] = True
+    return mask
+
+
+def split(corpus: Corpus, seed: int = 0, record: Mapping[str, list[str]] | None = None) -> Splits:
+    """Hold out from the training part whichever of the test and validation sets the corpus lacks."""
+    parts = dict(corpus.parts)
+    for part in ("test", "val"):
+        if part in parts:
+            continue
+        mask = _recall(parts["train"], record[part], part) if record else None
+        if mask is None:
+            mask = stratified(parts["train"].labels, HELD_OUT, generator(seed, "split", part))
+        parts[part], parts["train"] = parts["train"].subset(mask), parts["train"].subset(~mask)
+    return Splits(corpus.classes, corpus.geometry, **parts)
+
+
+def split_for_outside_model(corpus: Corpus, need_test: bool) -> Splits:
+    """A model trained elsewhere may have seen all of `train`, so validate on other images.
+
+    A folder with no split is taken to be new to the model. Where one set must serve for both validation
+    and the stream, they take alternate images.
+    """
+    parts = corpus.parts
+    val = parts.get("val") or parts.get("test") or parts["train"]
+    test = parts.get("test") or val
+    if need_test and test is val:
+        even = torch.arange(len(val)) % 2 == 0
+        val, test = val.subset(even), val.subset(~even)
+    return Splits(corpus.classes, corpus.geometry, parts["train"] if len(parts) > 1 else val, val, test)
+
+
+def check_every_class(images: ImageSet, classes: list[str], part: str) -> None:
+    counts = images.labels.bincount(minlength=len(classes))
+    if missing := [repr(classes[k]) for k in (counts == 0).nonzero().flatten()[:10]]:
+        raise OfuError(f"No {part} image of class {', '.join(missing)}. Add images, or remove the class.")
+
+
+def _recall(images: ImageSet, names: list[str], part: str) -> Tensor | None:
+    wanted = set(names)
+    mask = torch.tensor([name in wanted for name in images.names])
+    if 2 * int(mask.sum()) >= len(wanted):
+        return mask
+    warnings.warn(
+        f"The checkpoint's {part} images are not in this data, so a new {part} set is drawn from it.",
+        OfuWarning,
+        stacklevel=2,
+    )
+    return None

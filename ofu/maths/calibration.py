@@ -1,0 +1,70 @@
+"""Temperature scaling, with or without class biases."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ofu.errors import check_choice
+
+KINDS = ("bias", "temperature", "none")
+
+
+class Calibration(NamedTuple):
+    """Calibrated logits are logits / temperature + bias."""
+
+    temperature: Tensor
+    bias: Tensor
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return logits / self.temperature + self.bias
+
+    def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """The linear layer whose plain output is the given layer's calibrated output."""
+        return weight / self.temperature, self(bias)
+
+
+def minimise(loss: Callable[[], Tensor], parameters: list[Tensor], steps: int) -> None:
+    """L-BFGS, in place, for the small smooth problems of calibrating and refitting."""
+    optimiser = torch.optim.LBFGS(
+        parameters, max_iter=steps, history_size=20, tolerance_change=1e-11, line_search_fn="strong_wolfe"
+    )
+
+    def closure() -> Tensor:
+        optimiser.zero_grad()
+        value = loss()
+        value.backward()
+        return value.detach()
+
+    optimiser.step(closure)
+
+
+def class_weights(labels: Tensor, prior: Tensor) -> Tensor:
+    """Weights on examples, summing to 1, under which the labels have the marginal `prior`."""
+    return (prior / labels.bincount(minlength=len(prior)).clamp_min(1))[labels]
+
+
+def calibrate(logits: Tensor, labels: Tensor, prior: Tensor, kind: str = "bias") -> Calibration:
+    """Maximise the likelihood of `labels`, weighted so that the result is the posterior under `prior`.
+
+    Weak Gaussian priors on the log temperature and the biases keep both finite when the examples are few
+    or perfectly separated.
+    """
+    check_choice("calibration", kind, KINDS)
+    # Single precision stops L-BFGS early; it is kept for sets so large that a double copy would hurt.
+    dtype = torch.float64 if logits.numel() < 10**7 else torch.float32
+    scores, weights = logits.detach().to(dtype), class_weights(labels, prior).to(dtype)
+    log_temperature = scores.new_zeros((), requires_grad=True)
+    bias = scores.new_zeros(scores.shape[1], requires_grad=kind == "bias")
+    # The loss curves 1/K as much along a bias as along the temperature; this evens them out.
+    spread = scores.shape[1] ** 0.5
+
+    def loss() -> Tensor:
+        losses = F.cross_entropy(scores / log_temperature.exp() + spread * bias, labels, reduction="none")
+        return losses @ weights + (log_temperature**2 + (spread * bias).square().sum()) / (4 * len(labels))
+
+    if kind != "none":
+        minimise(loss, [log_temperature, bias] if kind == "bias" else [log_temperature], steps=60)
+    return Calibration(log_temperature.detach().exp().float(), spread * bias.detach().float())

@@ -1,0 +1,65 @@
+"""Classifiers by name: ofu's own, torchvision's, timm's, or any importable factory."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torchvision
+from torch import nn
+
+from ofu.errors import OfuError
+from ofu.nn.resnet20 import ResNet20
+from ofu.nn.small import SmallNet
+
+
+def resnet18(num_classes: int = 10, channels: int = 3) -> nn.Module:
+    """ResNet-18 with the stem for small images: a 3×3 convolution and no pooling."""
+    model = torchvision.models.resnet18(num_classes=num_classes)
+    model.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
+    model.maxpool = nn.Identity()
+    return model
+
+
+OWN: dict[str, Callable[..., nn.Module]] = {"small": SmallNet, "resnet20": ResNet20, "resnet18": resnet18}
+
+
+def torchvision_names() -> list[str]:
+    return torchvision.models.list_models(torchvision.models)
+
+
+def is_import_path(name: str) -> bool:
+    return "/" not in name and ("." in name or ":" in name)
+
+
+def takes_grey(name: str) -> bool:
+    """Whether the architecture can be built for one channel. The others get grey images as RGB."""
+    return name in OWN or name.startswith("timm/")
+
+
+def build_model(name: str, classes: int, channels: int = 3, **arguments: Any) -> nn.Module:
+    """Build `small`, `resnet50`, `torchvision/resnet18`, `timm/vit_tiny_patch16_224` or `package.module:Net`."""
+    try:
+        model = _build(name, classes, channels, arguments)
+    except (TypeError, ValueError, RuntimeError, ImportError, AttributeError, OSError) as error:
+        raise OfuError(f"Cannot build the model {name!r}: {error}") from error
+    if not isinstance(model, nn.Module):
+        raise OfuError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
+    return model
+
+
+def _build(name: str, classes: int, channels: int, arguments: dict[str, Any]) -> Any:
+    if name in OWN:
+        return OWN[name](classes, channels, **arguments)
+    if name.startswith("timm/"):
+        import timm
+
+        return timm.create_model(
+            name.removeprefix("timm/"), num_classes=classes, in_chans=channels, **arguments
+        )
+    if is_import_path(name):
+        factory = pkgutil.resolve_name(name)
+        if "num_classes" in inspect.signature(factory).parameters:
+            arguments = {"num_classes": classes, **arguments}
+        return factory(**arguments)
+    return torchvision.models.get_model(name.removeprefix("torchvision/"), num_classes=classes, **arguments)

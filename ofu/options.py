@@ -1,0 +1,49 @@
+"""Routing keyword options to the constructors that take them, so that a default is written only there."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from ofu.errors import OfuError, check_choice
+
+T = TypeVar("T")
+
+
+def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """A function's or a class's optional parameters."""
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+class Options:
+    """The user's options for one method. `settings` collects the value of each that some part takes."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.given = dict(given)
+        self.settings: dict[str, Any] = {}
+
+    def get(self, name: str, default: Any) -> Any:
+        """One option. None stands for the default."""
+        value = self.given.get(name)
+        if value is not None and isinstance(default, bool) and not isinstance(value, bool):
+            raise OfuError(f"{name} must be true or false, not {value!r}.")
+        self.settings[name] = default if value is None else value
+        return self.settings[name]
+
+    def make(
+        self,
+        part: Callable[..., T],
+        *arguments: Any,
+        prefix: str = "",
+        defaults: Mapping[str, Any] | None = None,
+        **fixed: Any,
+    ) -> T:
+        """Call `part`, filling each optional parameter that is not `fixed` from the option `prefix + name`."""
+        bound = inspect.signature(part).bind_partial(*arguments, **fixed).arguments
+        wanted = {**defaults_of(part), **(defaults or {})}
+        chosen = {name: self.get(prefix + name, value) for name, value in wanted.items() if name not in bound}
+        return part(*arguments, **fixed, **chosen)
+
+    def check_all_used(self, method: str, also_accepted: tuple[str, ...] = ()) -> None:
+        for name in self.given:
+            check_choice(f"{method} option", name, list(dict.fromkeys([*self.settings, *also_accepted])))
