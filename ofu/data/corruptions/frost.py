@@ -60,8 +60,6 @@ def _crops(
 
 def read_photographs(folder: Path, channels: int, height: int, width: int) -> tuple[Tensor, ...]:
     """The folder's images as uint8, at the scale for cropping. They are cached until a file changes."""
-    if not folder.is_dir():
-        raise OfuError(f"The folder of frost photographs, {folder}, does not exist.")
     files = tuple((path, path.stat().st_mtime_ns) for path in list_images(folder.resolve()))
     if not files:
         raise OfuError(f"{folder} holds no image to use as a frost photograph.")
