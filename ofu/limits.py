@@ -7,6 +7,8 @@ MAX_FILE_PIXELS = 80_000_000
 MAX_SIDE = 4096
 """Height or width of an image as the model sees it."""
 MAX_CLASSES = 25_000
+MAX_CONFUSION_CLASSES = 5_000
+"""Classes for the methods that invert a K × K confusion matrix."""
 MAX_BATCH = 16_384
 
 

@@ -1,5 +1,6 @@
 """Files that survive a kill, load without running code, and say which format they are in."""
 
+import functools
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
@@ -90,3 +91,10 @@ def cache_folder() -> Path:
     """Where decoded images and validation statistics are kept. Deleting it loses only time."""
     default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "ofu"
     return Path(os.environ.get("OFU_CACHE", default)).expanduser()
+
+
+@functools.cache
+def code_digest() -> str:
+    """Changes with ofu's source and with torch, so that no cached statistic outlives the code that made it."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(sources + torch.__version__.encode()).hexdigest()

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", OMP_NUM_THREADS="1")
+os.environ.update(
+    WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", OMP_NUM_THREADS="1"
+)
 torch.set_num_threads(1)
 
 
@@ -14,6 +16,11 @@ def shared():
     if not os.environ.get("OFU_SHARED"):
         pytest.skip("OFU_SHARED does not name the folder of reference data")
     return Path(os.environ["OFU_SHARED"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["OFU_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,8 @@
+"""The pieces that methods are made of, for composing your own."""
+
+from ofu.callbacks.feature_update import FeatureUpdate
+from ofu.callbacks.head_refit import HeadRefit
+from ofu.callbacks.online_head import ATLAS, UOGD
+from ofu.callbacks.reweight import Reweight
+
+__all__ = ["ATLAS", "UOGD", "FeatureUpdate", "HeadRefit", "Reweight"]

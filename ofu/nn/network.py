@@ -25,6 +25,12 @@ def logits_in(result: Any) -> Tensor | None:
     return result if isinstance(result, Tensor) else None
 
 
+def as_input(x: Tensor, model: nn.Module) -> Tensor:
+    """Floating-point input in the type of the model's weights. NumPy's default, for one, is float64."""
+    weight = next(model.parameters(), None)
+    return x.to(weight.dtype) if weight is not None and x.is_floating_point() else x
+
+
 def find_head(model: nn.Module, x: Tensor, name: str | None = None) -> str | None:
     """The linear layer that runs last on `x`, if it gives the model's classes. The model must be in eval mode."""
     linear = {layer: n for n, layer in model.named_modules() if isinstance(layer, nn.Linear)}

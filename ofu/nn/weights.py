@@ -1,11 +1,13 @@
-"""Loading weights as people save them: bare or nested, with or without a wrapper's prefix."""
+"""Weights as people save them: bare or nested, with or without a wrapper's prefix."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ofu import storage
 from ofu.errors import OfuError
 
 CONTAINERS = ("state_dict", "model", "model_state_dict", "net")
@@ -31,6 +33,16 @@ def load_weights(model: nn.Module, content: Any, origin: str | Path) -> None:
                 f"{origin} does not fit: {name} is {shapes}. Are the architecture and classes right?"
             )
     model.load_state_dict({spelling[name]: tensor for name, tensor in weights.items()}, strict=False)
+
+
+def save_weights(model: nn.Module, path: str | Path) -> None:
+    """Write a bare state dict, or safetensors if the name says so."""
+    weights = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
+    if Path(path).suffix != ".safetensors":
+        storage.write(weights, path)
+        return
+    with storage.replacing(path) as scratch:
+        save_file(weights, scratch)
 
 
 def _tensors(content: Any, origin: str | Path) -> dict[str, Tensor]:

@@ -1,0 +1,136 @@
+"""OFU: self-supervised gradient steps on the features, from the stream's own images."""
+
+import logging
+
+import torch
+from torch import Tensor, nn
+
+from ofu.engine.adapter import Adapter
+from ofu.engine.step import Step
+from ofu.errors import OfuError, check_choice, check_number
+from ofu.nn.modes import batch_norms, modes_restored
+from ofu.nn.objectives import Objective, load_own_weights, make_objective, own_weights
+from ofu.seeding import seeded
+
+log = logging.getLogger(__name__)
+FEATURES_MOVED = "features moved"
+"""The note that a step carries when the features have just been updated."""
+
+
+class FeatureUpdate(Adapter):
+    """Every `tau` batches, takes `epochs` passes of SGD over the images gathered since the last time.
+
+    The classifier's head and the objective's own layers stay fixed. Those layers come from `weights`; without
+    any, they are first fitted on source data. With `norm="train"`, BatchNorm uses and accumulates the
+    statistics of the update's minibatches. At most the last `memory` images are held.
+    """
+
+    alters_model = True
+    stateful = ("objective", "optimiser", "gathered", "loss")
+    FIT_STEPS, FIT_BATCH = 100, 64
+
+    def __init__(
+        self,
+        objective: str | Objective,
+        tau: int = 100,
+        lr: float = 1e-3,
+        epochs: int = 1,
+        batch_size: int = 100,
+        norm: str = "train",
+        memory: int = 5000,
+        weights: dict[str, Tensor] | None = None,
+    ) -> None:
+        for name, value in {
+            "tau": tau,
+            "ssl_epochs": epochs,
+            "ssl_batch_size": batch_size,
+            "ssl_memory": memory,
+        }.items():
+            check_number(name, value, 1, whole=True)
+        check_number("ssl_lr", lr)
+        check_choice("ssl_norm", norm, ("train", "frozen"))
+        if (made := make_objective(objective)) is None:
+            raise OfuError("FeatureUpdate needs a loss: rotation, entropy, moco, or an Objective.")
+        self.objective, self.tau, self.lr, self.epochs = made, tau, lr, epochs
+        self.batch_size, self.norm, self.memory = batch_size, norm, memory
+        self.weights = weights or own_weights(made)
+        if not self.weights and type(made).build is not Objective.build:
+            self.needs = ("source",)
+
+    def check(self, model: nn.Module) -> None:
+        if sum(next(m.parameters(recurse=False), None) is not None for m in model.modules()) < 2:
+            raise OfuError("Feature updates need a model with layers before its head. Use ssl=none.")
+
+    def start(self) -> None:
+        context, name = self.context, type(self.objective).__name__
+        self.optimiser = torch.optim.SGD(context.network.feature_parameters(), self.lr, momentum=0.9)
+        self._build()
+        if own_weights(self.objective):
+            weights = self.weights or context.remember(f"{self.objective} fitted", self._fit_objective)
+            # Kept with the state, which then resumes without being given them again.
+            context.source.kept[f"{self.objective} fitted"] = weights
+            load_own_weights(self.objective, weights)
+        self.objective.follow(context.network, momentum=0)
+        self.gathered: list[Tensor] = []
+        self.loss: Tensor | None = None
+        log.info("%s updates every layer before the head, every %d batches.", name, self.tau)
+
+    def _build(self) -> None:
+        with seeded(self.context.setup.seed, "objective"):
+            self.objective.build(self.context.network)
+        self.objective.to(self.context.device).eval()
+
+    def _fit_objective(self) -> dict[str, Tensor]:
+        context = self.context
+        context.source.require("source", type(self.objective).__name__)
+        log.warning(
+            "The model has no trained %s head: fitting one on source data.", type(self.objective).__name__
+        )
+        optimiser = torch.optim.Adam([p for p in self.objective.parameters() if p.requires_grad], 1e-2)
+        wanted = self.FIT_STEPS * self.FIT_BATCH
+        index = context.sample("source", wanted)
+        index = index.repeat(min(20, wanted // len(index)))
+        for i, (x, _) in enumerate(context.batches("source", index, self.FIT_BATCH)):
+            self.objective.follow(context.network, momentum=0.9 if i else 0)
+            with torch.enable_grad():
+                context.descend(optimiser, self.loss_on(x, context.draw("objective", i)))
+        return own_weights(self.objective)
+
+    def loss_on(self, x: Tensor, draw: torch.Generator) -> Tensor:
+        context = self.context
+        with torch.no_grad():
+            inputs, targets = self.objective.pose(x, context.normalisation, draw)
+        return self.objective(context.run(inputs), targets)
+
+    def learn(self, step: Step) -> None:
+        self.gathered.append(step.inputs.clone())
+        # Images of another size cannot share a minibatch with these.
+        self.gathered = [x for x in self.gathered if x.shape[1:] == step.inputs.shape[1:]]
+        while sum(map(len, self.gathered[1:])) >= self.memory:
+            del self.gathered[0]
+        if (self.context.clock + 1) % self.tau == 0:
+            images, self.gathered = torch.cat(self.gathered)[-self.memory :], []
+            self._update(images)
+            step.notes[FEATURES_MOVED] = True
+
+    def _update(self, images: Tensor) -> None:
+        context, losses = self.context, []
+        minibatches = -(-len(images) // self.batch_size)
+        with modes_restored(context.network.model):
+            for parameter in context.network.feature_parameters():
+                parameter.requires_grad_()
+            if self.norm == "train" and len(images) > minibatches * 2 - 1:
+                for norm in batch_norms(context.network.model):
+                    # The statistics move by the same amount for each image, however the images are batched.
+                    norm.train().momentum = 1 - 0.999 ** (len(images) / minibatches)
+            for epoch in range(self.epochs):
+                draw = context.draw("feature update", epoch)
+                for index in torch.randperm(len(images), generator=draw).tensor_split(minibatches):
+                    loss = self.loss_on(images[index.to(images.device, non_blocking=True)], draw)
+                    context.descend(self.optimiser, loss)
+                    self.objective.follow(context.network)
+                    losses.append(loss.detach())
+        self.loss = torch.stack(losses).mean()
+
+    def signals(self) -> dict[str, Tensor | float]:
+        return {} if self.loss is None else {"loss": self.loss}

@@ -1,0 +1,142 @@
+"""Labelled source data, in whichever form it was given, read in a fixed order."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ofu.errors import OfuError
+
+INPUT_KEYS = ("x", "image", "images", "img", "input", "inputs", "pixel_values", "data")
+LABEL_KEYS = ("y", "label", "labels", "target", "targets")
+
+
+def inputs_of(batch: Any) -> Tensor:
+    """The images in a tensor, an array, a tuple that starts with them, or a dict."""
+    if isinstance(batch, Mapping):
+        tensors = [
+            v for v in batch.values() if isinstance(v, Tensor) and v.is_floating_point() and v.ndim > 1
+        ]
+        batch = next(
+            (batch[key] for key in INPUT_KEYS if key in batch), tensors[0] if len(tensors) == 1 else batch
+        )
+    elif isinstance(batch, tuple | list) and batch:
+        batch = batch[0]
+    if isinstance(batch, np.ndarray) and batch.dtype.kind in "fiu":
+        return torch.tensor(np.ascontiguousarray(batch))
+    if not isinstance(batch, Tensor):
+        raise OfuError(
+            f"Found no images in a {type(batch).__name__}. Give a tensor, a tuple that starts with one, or a "
+            f"dict with one of the keys {', '.join(INPUT_KEYS)}."
+        )
+    return batch
+
+
+def _pair(batch: Any, name: str) -> tuple[Tensor, Tensor]:
+    labels = None
+    if isinstance(batch, Mapping):
+        labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
+    elif isinstance(batch, tuple | list) and len(batch) > 1:
+        labels = batch[1]
+    try:
+        y = torch.as_tensor(labels)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise OfuError(
+            f"{name} must give images and class numbers: an (x, y) pair, Dataset or DataLoader."
+        ) from error
+    x = inputs_of(batch)
+    y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
+    if y.ndim != 1 or (y != y.long()).any():
+        raise OfuError(f"{name}'s labels must be whole class numbers, one an image.")
+    if len(x) != len(y):
+        raise OfuError(f"{name} has {len(x)} images and {len(y)} labels.")
+    return x, y.long().cpu()
+
+
+class Examples:
+    """Model inputs and their labels, by position."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def read(self, batches: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The examples at each tensor of positions."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str | None:
+        """Changes whenever the examples do. With one, statistics of them are cached on disk."""
+        return None
+
+
+class _Tensors(Examples):
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        self.x, self.y = x.detach(), y
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def read(self, batches: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((self.x[index], self.y[index]) for index in batches)
+
+
+class _Indexed(Examples):
+    """A Dataset, or the part of one that a DataLoader covers, without the loader's shuffling."""
+
+    def __init__(self, dataset: Any, positions: Iterable[int], name: str, **loading: Any) -> None:
+        self.dataset, self.name, self.loading = dataset, name, loading
+        self.positions = torch.tensor(sorted(int(i) for i in positions), dtype=torch.long)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def read(self, batches: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        sampler = [self.positions[index].tolist() for index in batches]
+        loader = DataLoader(self.dataset, batch_sampler=sampler, generator=torch.Generator(), **self.loading)
+        try:
+            yield from (_pair(batch, self.name) for batch in loader)
+        except (TypeError, RuntimeError) as error:
+            raise OfuError(
+                f"{self.name} must give tensors of one shape, preprocessed for the model: {error}"
+            ) from error
+
+
+Data = Examples | tuple[Any, Any] | Dataset[Any] | Iterable[Any] | Callable[[], Any]
+
+
+def as_examples(data: Data, name: str) -> Examples:
+    """Accepts an (x, y) pair, a Dataset, a DataLoader, any iterable of batches, or a function returning one."""
+    examples = _convert(data, name)
+    if not len(examples):
+        raise OfuError(f"{name} holds no examples.")
+    return examples
+
+
+def _convert(data: Any, name: str) -> Examples:
+    if isinstance(data, Examples):
+        return data
+    if isinstance(data, Mapping | Tensor | np.ndarray | str) or (
+        isinstance(data, tuple | list) and data and isinstance(data[0], Tensor | np.ndarray)
+    ):
+        return _Tensors(*_pair(data, name))
+    if isinstance(data, IterableDataset):
+        data = DataLoader(data, batch_size=256)
+    if (
+        isinstance(data, DataLoader)
+        and data.batch_sampler is not None
+        and not isinstance(data.dataset, IterableDataset)
+    ):
+        source = data.sampler if data.batch_size else (i for batch in data.batch_sampler for i in batch)
+        with torch.random.fork_rng(devices=[]):
+            return _Indexed(
+                data.dataset, source, name, collate_fn=data.collate_fn, num_workers=data.num_workers
+            )
+    single_examples = isinstance(data, list) and data and np.ndim(data[0][-1]) == 0
+    if isinstance(data, Sized) and (isinstance(data, Dataset) or single_examples):
+        return _Indexed(data, range(len(data)), name)
+    if isinstance(data, Iterable):
+        pairs = [_pair(batch, name) for batch in data] or [(torch.empty(0), torch.empty(0))]
+        return _Tensors(*(torch.cat(part) for part in zip(*pairs, strict=True)))
+    return _convert(data(), name) if callable(data) else _Tensors(*_pair(data, name))

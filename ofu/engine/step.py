@@ -1,0 +1,21 @@
+"""The record of one batch that adapters pass along."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch: never empty, with finite rows only, and with no labels."""
+
+    inputs: Tensor
+    features: Tensor
+    """(B, D), float32: what enters the head; the raw logits if the model has no head."""
+    raw: Tensor
+    """(B, K), float32: the network's own logits. They carry a graph if an adapter `needs_graph`."""
+    logits: Tensor
+    """(B, K), float32: the prediction so far; after `refine`, the final one."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What one phase or adapter has worked out about this batch, for later ones."""

@@ -1,0 +1,7 @@
+"""Online estimators of the label marginal, for `Reweight`."""
+
+from ofu.maths.averages import FLHFTL, FTFWH, FTH
+from ofu.maths.estimator import Estimator, Evidence
+from ofu.maths.rogd import ROGD
+
+__all__ = ["FLHFTL", "FTFWH", "FTH", "ROGD", "Estimator", "Evidence"]

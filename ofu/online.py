@@ -1,0 +1,141 @@
+"""Adaptation in plain PyTorch."""
+
+import copy
+import itertools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ofu import storage
+from ofu.engine.engine import Engine
+from ofu.engine.examples import inputs_of
+from ofu.engine.precision import WEIGHTS, Precision
+from ofu.errors import OfuError
+from ofu.methods import DEFAULT, RECIPES, Choice, make_method
+from ofu.nn.weights import save_weights
+
+
+class Online:
+    """Adapts its own copy of `model` to the batches that it is called on.
+
+    >>> import torch, ofu
+    >>> labels = torch.arange(300) % 3
+    >>> scores = 3 * torch.eye(3)[labels] + torch.randn(300, 3, generator=torch.Generator().manual_seed(0))
+    >>> adapter = ofu.Online(torch.nn.Identity(), "flhftl", val=(scores, labels))
+    >>> for batch in scores[labels == 2].split(10):
+    ...     logits = adapter(batch)
+    >>> int(adapter.prior.argmax())
+    2
+
+    `method` is a name, an `Estimator` to reweight by, or a list of adapters. The keywords are listed in
+    docs/python.md. The work is done on the model's device.
+    """
+
+    def __init__(
+        self, model: nn.Module, method: Choice = DEFAULT, *, precision: str | int = "32-true", **keywords: Any
+    ):
+        self._engine = _engine(model, method, precision, keywords)
+        self._engine.start_from_source()
+
+    def __call__(self, x: Any) -> Tensor:
+        """Predict a batch, then learn from it. The softmax of the returned logits is the prediction."""
+        return self._engine.step(inputs_of(x)).logits
+
+    def predict(self, x: Any) -> Tensor:
+        """Predict a batch without learning from it."""
+        return self._engine.predict(inputs_of(x), keep_graph=False).logits
+
+    @property
+    def model(self) -> nn.Module:
+        """The working copy. Its own output lacks any reweighting; see `export`."""
+        return self._engine.model
+
+    @property
+    def prior(self) -> Tensor:
+        """The current estimate of the label marginal, shape (K,)."""
+        engine = self._engine
+        if engine.started:
+            return engine.prior.float()
+        if engine.setup.prior is not None:
+            return engine.setup.prior.float()
+        linear = [
+            m
+            for n, m in self.model.named_modules()
+            if isinstance(m, nn.Linear) and engine.setup.head in (n, None)
+        ]
+        if not linear:
+            raise OfuError("The number of classes is not known before the first batch.")
+        return torch.full((linear[-1].out_features,), 1 / linear[-1].out_features)
+
+    @property
+    def signals(self) -> dict[str, float]:
+        """What can be watched without labels, such as `label_shift` and the count of `skipped` rows."""
+        return self._engine.signals() if self._engine.started else {}
+
+    def reset(self) -> None:
+        """Become a new adapter again."""
+        self._engine.reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._engine.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._engine.load_state_dict(state)
+
+    def save(self, path: str | Path) -> None:
+        """Write the state atomically."""
+        storage.write(self.state_dict(), path)
+
+    @classmethod
+    def load(
+        cls, path: str | Path, model: nn.Module, method: Choice | None = None, **keywords: Any
+    ) -> "Online":
+        """Go on from `save`, or from adapt.py's `adapter.ckpt`, given the model as it was before adapting.
+
+        The options come from the file. Source data, and any object passed as `method` or `ssl`, do not.
+        """
+        state = storage.read(path)
+        storage.check_stamp(state, "adapter", path)
+        saved = dict(state["identity"])
+        name = saved.pop("method")
+        if method is None and name not in RECIPES:
+            raise OfuError(f"{path} was saved with your own method {name}. Pass it again as method=.")
+        if isinstance(method, str) and method != name:
+            saved = {}  # Loading then names the method as the difference.
+        keywords = {**saved, **keywords}
+        precision = keywords.pop("precision", state.get("precision", "32-true"))
+        adapter = cls.__new__(cls)
+        adapter._engine = _engine(model, name if method is None else method, precision, keywords)
+        adapter.load_state_dict(state)
+        if not state["started"]:
+            adapter._engine.start_from_source()
+        return adapter
+
+    def export(self, path: str | Path | None = None) -> nn.Module:
+        """A plain model that predicts as the adapter now does, with the reweighting folded into its head.
+
+        With `path`, its weights are also written there: as safetensors if so named, else as a state dict.
+        """
+        model = self._engine.export() if self._engine.started else copy.deepcopy(self.model).eval()
+        if path is not None:
+            save_weights(model, path)
+        return model
+
+
+def _engine(model: nn.Module, method: Choice, precision: str | int, keywords: dict[str, Any]) -> Engine:
+    if not isinstance(model, nn.Module):
+        raise OfuError(
+            "model must be a torch.nn.Module. For another system's logits, pass torch.nn.Identity()."
+        )
+    if isinstance(model, torch.jit.ScriptModule):
+        raise OfuError(
+            "A TorchScript model hides its layers. Pass torch.nn.Identity() and feed it the logits."
+        )
+    built, setup = make_method(method, keywords)
+    tensor = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0))
+    chosen = Precision(precision, tensor.device)
+    with torch.inference_mode(False):
+        own = copy.deepcopy(model).to(dtype=WEIGHTS.get(chosen.name))
+    return Engine(own, built, setup, chosen)
