@@ -10,6 +10,8 @@ MAX_CLASSES = 25_000
 MAX_CONFUSION_CLASSES = 5_000
 """Classes for the methods that invert a K × K confusion matrix."""
 MAX_BATCH = 16_384
+MAX_BATCH_VALUES = 2**31
+"""Batch size × channels × height × width, for the batches that ofu assembles."""
 
 
 def check_limit(what: str, value: int, limit: int) -> None:

@@ -18,6 +18,7 @@ KINDS = {
     "model": "a trained model",
     "training": "the state of a training run",
     "adapter": "the state of an adapter",
+    "summary": "the summary of a run",
 }
 
 

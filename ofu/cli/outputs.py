@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
@@ -67,7 +68,10 @@ def logging_to(config: Config, job: str, artifacts: Sequence[str]) -> Iterator[l
 
 
 def make_trainer(config: Config, **fixed: Any) -> Trainer:
-    options = {"enable_model_summary": False, "num_sanity_val_steps": 0, **given(config["trainer"])}
+    # Not "auto", which on a Mac picks MPS, where the float64 that estimates need is missing.
+    accelerator = "cuda" if torch.cuda.is_available() else "cpu"
+    options = {"accelerator": accelerator, "enable_model_summary": False, "num_sanity_val_steps": 0}
+    options |= given(config["trainer"])
     try:
         return Trainer(**options, enable_checkpointing=False, default_root_dir=config["out"], **fixed)
     except (MisconfigurationException, TypeError, ValueError) as error:

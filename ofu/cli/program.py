@@ -45,13 +45,17 @@ def launch(name: str, job: Callable[[Config], None], result: str) -> None:
         _quieten()
         config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
         _check_common(config)
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
+        if in_sweep():
             run_job(job, config, result)
         else:
             job(config)
 
     with one_line_errors():
         entry()
+
+
+def in_sweep() -> bool:
+    return HydraConfig.get().mode == RunMode.MULTIRUN
 
 
 def overridden() -> list[str]:

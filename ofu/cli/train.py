@@ -1,10 +1,13 @@
 """`ofu-train`: from a config to `out/model.ckpt`."""
 
+import signal
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from hydra.core.config_store import ConfigStore
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 
 from ofu import storage
@@ -14,6 +17,7 @@ from ofu.data.catalog import load_corpus
 from ofu.data.sets import Geometry
 from ofu.data.splits import Splits, check_every_class, split
 from ofu.errors import OfuError, check_choice, check_number
+from ofu.loop.csv_log import CsvLog
 from ofu.maths.calibration import KINDS
 from ofu.nn.models import OWN, takes_grey, torchvision_names
 from ofu.nn.network import Network, find_head
@@ -80,11 +84,14 @@ def train(config: Config) -> None:
     finish = Finish(trained, splits, config["ssl"]["name"], config["calibration"], out / "model.ckpt")
     trainer = make_trainer(config, callbacks=[epochs, finish], logger=False)
     if resuming:
-        epochs.check()
+        CsvLog(out / "metrics.csv").drop_after(epochs.check() - 1)
     else:
         clear_out(config, (*FILES, "metrics.csv"))
     with logging_to(config, "train", FILES[:1]) as trainer.loggers:
-        trainer.fit(module, images, ckpt_path=epochs.path if resuming else None)
+        try:
+            trainer.fit(module, images, ckpt_path=epochs.path if resuming else None)
+        except SIGTERMException:  # Lightning would exit with 0, which a scheduler takes for success.
+            sys.exit(128 + signal.SIGTERM)
     if trainer.is_global_zero:
         metrics = storage.read(finish.path)["metrics"]
         print(

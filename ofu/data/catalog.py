@@ -17,6 +17,7 @@ from ofu.data.folder import class_names, read_folder, subfolders, usual_size
 from ofu.data.images import fit
 from ofu.data.sets import Geometry, ImageSet
 from ofu.errors import OfuError, check_choice
+from ofu.storage import digest
 
 PART_NAMES = {
     "train": "train",
@@ -58,6 +59,7 @@ def load_corpus(
             _conform(pixels, geometry),
             relabel[labels.long()],
             [f"{name}/{part}/{i}" for i in range(len(labels))],
+            f"{geometry} {digest({name: pixels})}",
         )
         for part, (pixels, labels) in arrays.items()
     }

@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -37,8 +38,13 @@ def class_names(root: Path) -> list[str]:
 
 def usual_size(root: Path) -> tuple[int, int]:
     """The commonest size among a spread of the images, scaled down if it is large."""
-    files = _images_in(root)
-    sizes = Counter(read_image(file).shape[1:] for file in files[:: -(-len(files) // 32)])
+    files = list_images(root)
+    sizes: Counter[tuple[int, ...]] = Counter()
+    for file in files[:: len(files) // 32 + 1]:
+        with suppress(OfuError):  # Whoever reads the file in earnest reports it.
+            sizes[read_image(file).shape[1:]] += 1
+    if not sizes:
+        raise OfuError(f"{root} holds no readable images.")
     height, width = sizes.most_common(1)[0][0]
     scale = min(1, LARGEST_DEFAULT_SIDE / max(height, width))
     return max(1, round(height * scale)), max(1, round(width * scale))
@@ -59,18 +65,14 @@ def read_folder(root: Path, classes: Sequence[str], geometry: Geometry) -> Image
         raise OfuError(f"{root} holds no images in class folders.")
     start = len(str(root / "_")) - 1
     names = [canonical(file.as_posix()[start:]) for file in files]
-    return ImageSet.whole(_decoded(root, files, geometry), torch.tensor(labels), names)
+    cached = _decoded(root, files, geometry)
+    return ImageSet.whole(
+        torch.from_numpy(np.load(cached, mmap_mode="c")), torch.tensor(labels), names, cached.stem
+    )
 
 
-def _images_in(root: Path) -> list[Path]:
-    files = [file for folder in subfolders(root).values() for file in list_images(folder)]
-    if not files:
-        raise OfuError(f"{root} holds no images in class folders.")
-    return files
-
-
-def _decoded(root: Path, files: list[Path], geometry: Geometry) -> torch.Tensor:
-    """The files' pixels, from the cache unless a file was added, removed or changed."""
+def _decoded(root: Path, files: list[Path], geometry: Geometry) -> Path:
+    """The cache of the files' pixels, made anew if a file was added, removed or changed."""
     source = _short_hash((root.resolve(), geometry))
     contents = _short_hash([(file.parent.name, file.name, *_stamp(file)) for file in files])
     path = cache_folder() / "images" / f"{source}-{contents}.npy"
@@ -79,7 +81,7 @@ def _decoded(root: Path, files: list[Path], geometry: Geometry) -> torch.Tensor:
             outdated.unlink(missing_ok=True)
         with replacing(path) as scratch:
             _decode(files, geometry, scratch)
-    return torch.from_numpy(np.load(path, mmap_mode="c"))
+    return path
 
 
 def _decode(files: list[Path], geometry: Geometry, target: Path) -> None:

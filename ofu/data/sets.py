@@ -44,10 +44,12 @@ class ImageSet:
     rows: Tensor
     labels: Tensor
     names: list[str]
+    origin: str
+    """Changes whenever `pixels` do."""
 
     @classmethod
-    def whole(cls, pixels: Tensor, labels: Tensor, names: list[str]) -> "ImageSet":
-        return cls(pixels, torch.arange(len(pixels)), labels.long(), names)
+    def whole(cls, pixels: Tensor, labels: Tensor, names: list[str], origin: str) -> "ImageSet":
+        return cls(pixels, torch.arange(len(pixels)), labels.long(), names, origin)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -57,7 +59,7 @@ class ImageSet:
 
     def subset(self, mask: Tensor) -> "ImageSet":
         names = [name for name, keep in zip(self.names, mask.tolist(), strict=True) if keep]
-        return ImageSet(self.pixels, self.rows[mask], self.labels[mask], names)
+        return replace(self, rows=self.rows[mask], labels=self.labels[mask], names=names)
 
     def near(self, device: torch.device) -> "ImageSet":
         """On a GPU when the set takes under a quarter of its free memory; otherwise batches are streamed."""

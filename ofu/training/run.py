@@ -25,7 +25,8 @@ class EpochCheckpoint(Callback):
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
         self.path, self.identity = path, identity
 
-    def check(self) -> None:
+    def check(self) -> int:
+        """Refuse a saved run that differs from this one, and return its number of steps."""
         content = storage.read(self.path)
         storage.check_stamp(content, "training", self.path)
         for name, before in content["identity"].items():
@@ -33,6 +34,7 @@ class EpochCheckpoint(Callback):
                 raise OfuError(
                     f"Cannot resume {self.path}: its {name} was {before}, not {self.identity.get(name)}."
                 )
+        return int(content["global_step"])
 
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]

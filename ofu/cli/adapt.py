@@ -1,0 +1,186 @@
+"""`ofu-adapt`: from a config to predictions, a summary and a checkpoint in `out`."""
+
+import itertools
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from ofu import storage
+from ofu.cli.adapt_config import RECORDER_KEYS, method_keywords, register
+from ofu.cli.adapt_stream import check_stream, make_stream, protocol_of
+from ofu.cli.deployment import Deployment
+from ofu.cli.outputs import check_out, clear_out, logging_to, make_trainer, write_json
+from ofu.cli.program import Config, given, in_sweep, launch, overridden
+from ofu.cli.table import closing_table
+from ofu.engine.engine import Engine
+from ofu.engine.method import check_same
+from ofu.engine.precision import Precision
+from ofu.errors import OfuError
+from ofu.loop.adaptation_loop import AdaptationLoop
+from ofu.loop.csv_log import CsvLog
+from ofu.loop.deployed import Deployed
+from ofu.loop.progress import Progress
+from ofu.loop.recorder import Recorder
+from ofu.loop.source_images import SourceImages
+from ofu.methods import make_method
+from ofu.nn.models import is_import_path
+from ofu.nn.weights import save_weights
+
+FILES = ("summary.json", "predictions.csv", "metrics.csv", "adapter.ckpt")
+LIBRARIES = ("ofu", "torch", "torchvision", "lightning", "torchmetrics", "hydra-core", "numpy", "pillow")
+
+
+def adapt(config: Config) -> None:
+    if "out" not in overridden() and not in_sweep() and not config["overwrite"]:
+        config["out"] = _numbered(config["out"], config["resume"])
+    out = Path(config["out"])
+    saved = _saved_run(out / "adapter.ckpt") if check_out(config, FILES, "adapter.ckpt") else None
+    check_stream(config["stream"], saved["run"]["protocol"] if saved else {})
+    show_progress = config["trainer"]["enable_progress_bar"] is not False
+    trainer = _trainer(config)
+    deployment = Deployment(config, "ckpt" in overridden())
+    trained = deployment.trained
+    engine = _engine(config, deployment, trainer)
+    stream = make_stream(config, deployment, resuming=saved is not None)
+    module = Deployed(engine, trained.normalisation, bool(config["score_source"]) and stream.labelled)
+    protocol = protocol_of(config, deployment)
+    recorder = Recorder(
+        out, engine, stream, trained.classes, protocol, **{key: config[key] for key in RECORDER_KEYS}
+    )
+    if saved:
+        engine.load_state_dict(saved)
+        check_same(saved["run"]["protocol"], protocol)
+    else:
+        _start(engine, deployment)
+    export = _export_path(config, engine)
+
+    # Nothing above has touched `out`, so a mistake there loses nothing.
+    if saved:
+        recorder.resume(saved["run"])
+        CsvLog(out / "metrics.csv").drop_after(stream.position - 1)
+    clear_out(config, FILES[:1] if saved else (*FILES, "wandb-id.txt"))
+    if show_progress:
+        trainer.callbacks.append(Progress(recorder.scores))  # type: ignore[attr-defined]
+    loop = AdaptationLoop(trainer, recorder)
+    with logging_to(config, "adapt", ["adapter.ckpt"]) as trainer.loggers:
+        loop.adapt(module)
+        if not loop.stopped_by:
+            module.to(engine.precision.device)  # The Trainer moves it to the CPU when it ends.
+            if export:
+                save_weights(engine.export(), export)
+            summary = _summary(config, recorder, trained.classes)
+            write_json(summary, out / "summary.json")
+    if loop.stopped_by:
+        print(
+            f"Stopped after {stream.position} batches. To go on, add resume=true out={out}", file=sys.stderr
+        )
+        sys.exit(128 + loop.stopped_by)
+    print(closing_table(summary), f"Results are in {out}", sep="\n")
+
+
+def _numbered(default: str, latest: bool) -> str:
+    """The first of `default`, `default-2`, ... that is free, or with `latest` the one before it."""
+    previous = default
+    for name in itertools.chain([default], (f"{default}-{n}" for n in itertools.count(2))):
+        if not Path(name).exists():
+            break
+        previous = name
+    return previous if latest else name
+
+
+def _saved_run(path: Path) -> dict[str, Any]:
+    state = storage.read(path)
+    storage.check_stamp(state, "adapter", path)
+    if "run" not in state:
+        raise OfuError(
+            f"{path} was saved by ofu.Online and has no stream position. Open it with Online.load."
+        )
+    return state
+
+
+def _trainer(config: Config) -> Trainer:
+    options = {"devices": 1, **given(config["trainer"]), "enable_progress_bar": False}
+    trainer = make_trainer({**config, "trainer": options}, logger=False)
+    if trainer.world_size > 1 or trainer.strategy.launcher is not None:
+        raise OfuError(
+            "adapt.py runs on one device: DDP would split the stream among models that drift apart."
+        )
+    return trainer
+
+
+def _engine(config: Config, deployment: Deployment, trainer: Trainer) -> Engine:
+    trained, device = deployment.trained, trainer.strategy.root_device
+    keywords = method_keywords(config) | {
+        "head": trained.head,
+        "source_prior": trained.source_prior,
+        "mean": trained.normalisation.mean,
+        "std": trained.normalisation.std,
+        "classes": trained.classes,
+        "horizon": config["stream"]["horizon"],
+        "seed": config["seed"],
+        "update_first": config["update_first"],
+        # 8-bit pixels are always finite, and on a GPU the check would wait for it.
+        "check_finite": device.type == "cpu",
+        "ssl_weights": trained.ssl_weights.get(config["ssl"]["name"]),
+    }
+    if deployment.data_name is not None:
+        keywords["val"] = lambda: SourceImages(deployment.splits.val, trained.normalisation, device)
+        keywords["train"] = lambda: SourceImages(deployment.splits.train, trained.normalisation, device)
+    method, setup = make_method(config["method"]["name"], keywords, oracles=deployment.stream_path is None)
+    model = trainer.precision_plugin.convert_module(trained.model).to(device)
+    # Code that we do not know may call view() on its activations, which needs the usual layout.
+    if not is_import_path(trained.architecture["name"]):
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return Engine(model, method, setup, Precision(trainer.precision, device, scaler))
+
+
+def _start(engine: Engine, deployment: Deployment) -> None:
+    engine.start_from_source()
+    geometry = deployment.trained.geometry
+    engine.predict(torch.empty(0, geometry.channels, *(geometry.size or ())))
+
+
+def _export_path(config: Config, engine: Engine) -> Path | None:
+    """Checked now, so that a method that cannot be exported says so before the stream and not after."""
+    if config["export"] is None:
+        return None
+    path = Path(str(config["export"])).expanduser()
+    if path.suffix not in (".safetensors", ".pt", ".pth"):
+        raise OfuError(f"export must name a .safetensors, .pt or .pth file, not {path}.")
+    weights = config["model"]["weights"]
+    if path.exists() and (
+        not (config["resume"] or config["overwrite"])
+        or (weights and path.samefile(Path(weights).expanduser()))
+    ):
+        raise OfuError(
+            f"{path} exists. Export to another file; overwrite=true replaces any but the model's own."
+        )
+    engine.export()
+    return path
+
+
+def _summary(config: Config, recorder: Recorder, classes: list[str]) -> dict[str, Any]:
+    engine = recorder.engine
+    return {
+        **storage.stamp("summary"),
+        **recorder.summary(),
+        "classes": classes,
+        "source_prior": engine.context.source_prior.tolist(),
+        "method": {"name": engine.method.name, **engine.method.settings},
+        "protocol": recorder.protocol,
+        "config": {**config, "trainer": given(config["trainer"])},
+        "device": str(engine.precision.device),
+        "precision": engine.precision.name,
+        "weights_sha256": engine.context.weights_digest,
+        "versions": {"python": sys.version.split()[0], **{name: version(name) for name in LIBRARIES}},
+    }
+
+
+def main() -> None:
+    register()
+    launch("adapt", adapt, "summary.json")

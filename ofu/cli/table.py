@@ -1,0 +1,53 @@
+"""Plain-text tables for the terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the heading. The first column is set left and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            cell.rjust(width) if i else cell.ljust(width)
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    ]
+    return "\n".join([lines[0], "-" * len(lines[0]), *lines[1:]])
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2%}"
+
+
+def method_label(method: dict[str, Any]) -> str:
+    return " + ".join(
+        [method["name"], *(method[key] for key in ("ssl", "ods") if method.get(key, "none") != "none")]
+    )
+
+
+def closing_table(summary: dict[str, Any]) -> str:
+    """Errors beside the frozen model's; without labels, the classes that the stream now holds most of."""
+    signals = ", ".join(
+        f"{name.replace('_', ' ')} {value:.3g}"
+        for name, value in summary["signals"].items()
+        if name != "skipped"
+    )
+    footer = f"{summary['samples']:,} images in {summary['seconds']:.1f} s; {signals}."
+    if summary["skipped"]:
+        footer += f" Skipped {summary['skipped']} unreadable file(s), which summary.json names."
+    if "error" in summary:
+        parts = {
+            **(summary["corruptions"] if len(summary["corruptions"]) > 1 else {}),
+            "whole stream": summary,
+        }
+        rows = [
+            [name, percent(part["error"]), percent(part.get("source_error"))] for name, part in parts.items()
+        ]
+        return f"{table([['Error', method_label(summary['method']), 'frozen'], *rows])}\n{footer}"
+    classes = sorted(
+        zip(summary["prior"], summary["predicted"], summary["classes"], strict=True), reverse=True
+    )
+    rows = [[name, f"{count:,}", percent(share)] for share, count, name in classes[:10]]
+    return f"{table([['Class', 'predicted', 'share now'], *rows])}\n{footer}"

@@ -1,0 +1,1 @@
+"""Sources of unlabeled batches: simulated shifts, and folders of files."""
