@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ofu.callbacks.oracle import Oracle
+from ofu.methods import RECIPES, make_method
+
 CLASSES = 3
 
 
@@ -67,3 +70,25 @@ def model():
 
 VAL = labelled(90, seed=1)
 TRAIN = labelled(120, seed=2)
+
+
+def _is_oracle(name):
+    return any(isinstance(adapter, Oracle) for adapter in make_method(name, {}, oracles=True)[0].adapters)
+
+
+NAMES = [name for name in RECIPES if not _is_oracle(name)]
+_COMBINED = [
+    ("source", {"ssl": "entropy", "tau": 3}),
+    ("flhftl", {"ssl": "rotation", "tau": 3}),
+    ("ftfwh", {"ssl": "entropy", "tau": 3, "refit": "exact"}),
+    ("rogd", {"ssl": "moco", "tau": 3}),
+    ("atlas", {"ssl": "entropy", "tau": 3}),
+    ("tent", {"ods": "do"}),
+    ("cotta", {"ods": "so"}),
+    ("note", {"ods": "do"}),
+]
+METHODS = [(name, {}) for name in NAMES] + [(name, options) for name, options in _COMBINED if name in NAMES]
+"""(name, keywords) of every method that needs no oracle, and of the combinations. Add `val` and `train`."""
+METHOD_IDS = [
+    "-".join([name, *(v for v in options.values() if isinstance(v, str))]) for name, options in METHODS
+]
