@@ -23,6 +23,25 @@ def private_cache(tmp_path_factory):
     os.environ["OFU_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session")
+def toy_folder(tmp_path_factory):
+    """The toy images as class folders, with no split."""
+    import programs
+
+    return programs.write_folder(tmp_path_factory.mktemp("toys"), 300)
+
+
+@pytest.fixture(scope="session")
+def toy_ckpt(tmp_path_factory, toy_folder, private_cache):
+    """A `model.ckpt` that train.py made from `toy_folder`, with a rotation head."""
+    import programs
+
+    out = tmp_path_factory.mktemp("trained")
+    options = ["model.width=4", "batch_size=16", "trainer.max_epochs=6", "trainer.enable_progress_bar=false"]
+    programs.run("train", "data=folder", f"data.root={toy_folder}", f"out={out}", *options)
+    return out / "model.ckpt"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
