@@ -1,6 +1,5 @@
 """Estimators that average BBSE's estimates: over all time, a window, or a learnt span."""
 
-import torch
 from torch import Tensor
 
 from ofu.errors import check_number

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from ofu.callbacks.guard import Guard
 from ofu.callbacks.oracle import Oracle
 from ofu.engine.adapter import Adapter
 from ofu.engine.method import Method
 from ofu.engine.setup import Setup
 from ofu.errors import OfuError, check_choice
 from ofu.maths.estimator import Estimator
-from ofu.methods import label_shift
+from ofu.methods import auto, label_shift, open_world
 from ofu.methods.label_shift import Recipe
 from ofu.nn.objectives import OBJECTIVES
 from ofu.options import Options
@@ -22,14 +23,22 @@ from ofu.options import Options
 log = logging.getLogger(__name__)
 
 DEFAULT = "auto"
-RECIPES: dict[str, Recipe] = {**label_shift.RECIPES}
+RECIPES: dict[str, Recipe] = {**label_shift.RECIPES, **open_world.RECIPES, **auto.RECIPES}
 Choice = str | Estimator | Sequence[Adapter]
 
 SHARED_EXAMPLES: list[tuple[str, dict[str, Any]]] = [("fth", {"ssl": name}) for name in OBJECTIVES]
 """Between them, these methods use every option that the others must accept and may ignore."""
+SHARED_EXAMPLES += [("source", {"guard": True}), ("tent", {"ods": "do"})]
 
 
 def _compose(method: Choice, options: Options) -> tuple[str, list[Adapter]]:
+    name, adapters = _unguarded(method, options)
+    if options.get("guard", name == "auto"):
+        adapters.append(options.make(Guard, prefix="guard_"))
+    return name, adapters
+
+
+def _unguarded(method: Choice, options: Options) -> tuple[str, list[Adapter]]:
     if isinstance(method, Estimator):
         return type(method).__name__, label_shift.reweighting(lambda: method)(options)
     if isinstance(method, str):

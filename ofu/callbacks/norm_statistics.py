@@ -1,0 +1,75 @@
+"""The choice of normalisation statistics, which the test-time methods share."""
+
+from torch import Tensor, nn
+
+from ofu.engine.adapter import Adapter
+from ofu.engine.context import Context
+from ofu.errors import OfuError, check_choice, check_number
+from ofu.nn.iabn import ALPHA
+from ofu.nn.modes import batch_norms
+from ofu.nn.network import Forward, Network, Output
+from ofu.nn.statistics import Rule, following, own_rule, rule_for
+
+
+def named_rule(norm: str, alpha: float, prefix: str = "") -> Rule:
+    rules = {"frozen": Rule(), "batch": Rule(batch=True), "iabn": Rule(alpha=alpha)}
+    check_choice(f"{prefix}norm", norm, rules)
+    check_number(f"{prefix}alpha", alpha)
+    return rules[norm]
+
+
+class NormStatistics(Adapter):
+    """Makes BatchNorm layers use the "batch"'s statistics, "iabn" with `alpha`, or their "frozen" ones.
+
+    The layers are changed only while the method's own pass runs, and their buffers never. Unless `required`,
+    a model without BatchNorm is let through as it is.
+    """
+
+    def __init__(self, norm: str = "batch", alpha: float = ALPHA, required: bool = True) -> None:
+        self.rule, self.norm, self.required = named_rule(norm, alpha), norm, required
+        self.alters_model = norm != "frozen"
+
+    def check(self, model: nn.Module) -> None:
+        if self.required and self.alters_model and not batch_norms(model):
+            raise OfuError(
+                f"norm={self.norm} replaces BatchNorm's running statistics, and this model has none. Use tent "
+                "or eata for GroupNorm and LayerNorm; lame with norm=frozen, or flhftl, for any model."
+            )
+
+    def start(self) -> None:
+        self.layers = batch_norms(self.context.network.model) if self.alters_model else []
+
+    def forward(self, x: Tensor, proceed: Forward) -> Output:
+        with following(self.layers, self.rule):
+            return proceed(x)
+
+    def export(self, network: Network) -> None:
+        if all(rule_for(layer, self.rule) == own_rule(layer) for layer in self.layers):
+            return
+        if self.rule.batch:
+            raise OfuError(
+                "Cannot export: each batch is normalised by its own statistics, which no weights can hold. "
+                "With norm=frozen, tent and eata do export."
+            )
+        raise OfuError(
+            "Cannot export: these weights would predict differently in plain BatchNorm layers. Train with "
+            "model.iabn=true, or call ofu.nn.iabn.convert_to_iabn(model) before adapting, at the same alpha."
+        )
+
+
+def method_rule(context: Context) -> Rule:
+    """The rule under which the method predicts."""
+    statistics = context.find(NormStatistics)
+    return Rule() if statistics is None else statistics.rule
+
+
+class Ruled:
+    """A network that is always run under one rule: a teacher, a frozen reference, or a second pass."""
+
+    def __init__(self, context: Context, network: Network, rule: Rule) -> None:
+        self.context, self.network, self.rule = context, network, rule
+        self.layers = batch_norms(network.model)
+
+    def __call__(self, x: Tensor) -> Output:
+        with following(self.layers, self.rule):
+            return self.context.run(x, self.network)

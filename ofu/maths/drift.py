@@ -1,0 +1,99 @@
+"""How far a stream's images lie from any mix of the source classes, and when they last changed.
+
+It needs no predictions, so nothing that adapts can feed back into it.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+RECENT = 64
+"""A change is looked for in this many of the latest images."""
+SHIFT_TOLERANCE, CHANGE_TOLERANCE = 0.5, 3.0
+"""Squared Mahalanobis distances that count for nothing, however many images show them."""
+
+
+def describe_rows(x: Tensor, width: int) -> Tensor:
+    """A description of inputs that are not images: `width` local means, and the log spread."""
+    rows = x.float().flatten(1)
+    spread = rows.std(1, correction=0, keepdim=True)
+    return torch.cat([F.adaptive_avg_pool1d(rows, width), spread.clamp_min(1e-12).log()], 1)
+
+
+class Frame(NamedTuple):
+    """Coordinates in which descriptions vary by 1 within a class, and independently between classes."""
+
+    origin: Tensor
+    axes: Tensor
+    reach: Tensor
+    """(D,): the squared semi-axes of an ellipsoid that holds every class's mean, and so every mix of them."""
+    error: Tensor
+    """The variance of the origin along each axis."""
+
+    def __call__(self, descriptions: Tensor) -> Tensor:
+        return _soften((descriptions - self.origin) @ self.axes)
+
+
+def _soften(z: Tensor) -> Tensor:
+    """Compress the tails, so that one odd image is not a shift."""
+    return 3 * torch.asinh(z / 3)
+
+
+def fit_frame(descriptions: Tensor, labels: Tensor, classes: int) -> Frame:
+    origin = descriptions.double().mean(0)
+    centred = descriptions - origin
+    scale = centred.std(0).clamp_min(1e-4 * origin.abs()).clamp_min(1e-9)
+    z, (count, width) = centred / scale, centred.shape
+    means = z.new_zeros(classes, width).index_add_(0, labels, z) / labels.bincount()[:, None]
+    residuals, freedom, prior = z - means[labels], count - classes, width / 8
+    ridge = (prior + 1e-3 * freedom) * torch.eye(width, dtype=z.dtype, device=z.device)
+    # Dividing by fewer than the degrees of freedom allows for the inverse's bias on new images.
+    within = (residuals.T @ residuals + ridge) / (max(freedom - width, 0) + prior)
+    whiten = torch.linalg.inv(torch.linalg.cholesky(within)).T
+    means = means @ whiten
+    between, rotation = torch.linalg.eigh(means.T @ means / classes)
+    between = between.clamp_min(0)
+    farthest = ((means @ rotation).square() / (between + 1e-3)).sum(1).max()
+    axes = whiten @ rotation / scale[:, None]
+    return Frame(
+        origin.float(), axes.float(), (farthest * between).float(), axes.new_tensor(1 / count).float()
+    )
+
+
+class Window(NamedTuple):
+    """The stream since its last change, in a frame's coordinates."""
+
+    size: Tensor
+    moments: Tensor
+    """(2, D)"""
+    recent: Tensor
+    """(RECENT, D), newest first. Only the first `size` rows count."""
+
+    @classmethod
+    def empty(cls, frame: Frame) -> "Window":
+        zeros, width = frame.origin.new_zeros, len(frame.origin)
+        return cls(zeros(()), zeros(2, width), zeros(RECENT, width))
+
+    def advance(self, z: Tensor, frame: Frame, limit: int) -> tuple["Window", Tensor]:
+        """The window with a batch added, forgetting beyond `limit` images, and whether it had to start anew.
+
+        It starts anew when the mean of the latest k images, for any k, differs from the window's by more
+        than chance and a change of class mix allow.
+        """
+        recent = torch.cat([z.flip(0), self.recent])[:RECENT]
+        k = torch.arange(1, RECENT + 1, device=z.device)[:, None]
+        mean, count = self.moments[0], self.size.clamp_min(1)
+        variance = ((self.moments[1] - mean.square()) * count + 8) / (count + 8)
+        chance = 3 * z.shape[1] * variance.clamp_min(0.5) * ((k + 3) / k.square() + 1 / count)
+        scores = (recent.cumsum(0) / k - mean).square() / (chance + 8 * frame.reach + CHANGE_TOLERANCE)
+        changed = ((scores.sum(1) > 1) & (k[:, 0] <= self.size + len(z))).any() & (self.size > 0)
+        size = (self.size * ~changed + len(z)).clamp_max(limit)
+        moments = self.moments.lerp(torch.stack([z.mean(0), z.square().mean(0)]), len(z) / size)
+        return Window(size, moments, recent), changed
+
+    def shift(self, frame: Frame) -> Tensor:
+        """The distance from the source. Chance and label shift keep it under 1."""
+        chance = 2 * len(frame.reach) * (1 / self.size.clamp_min(1) + frame.error)
+        return (self.moments[0].square() / (chance + 2 * frame.reach + SHIFT_TOLERANCE)).sum().sqrt()

@@ -1,0 +1,82 @@
+"""Statistics of source images by class, and the correction of a layer's moments toward a mix of them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+CAUTION = 2.0
+"""A residual must be this many times its variance by chance before any of it is corrected."""
+
+
+class ByClass(NamedTuple):
+    """A vector of statistics of one image, summarised over the source data."""
+
+    means: Tensor
+    """(K, D)"""
+    within: Tensor
+    """(D,): the variance from image to image in a class."""
+    between: Tensor
+    """(D,): the variance of the classes' means."""
+
+    def noise(self, sampling: Tensor | float, doubt: float) -> Tensor:
+        """The variance of a window's mean about `mix @ means` when only the class mix has shifted.
+
+        `sampling` is one over the number of images, summed over both sides. `doubt` is the expected squared
+        distance between the mix assumed and the true one.
+        """
+        return self.within * sampling + self.between * doubt
+
+
+class Tally:
+    """Builds a `ByClass` from batches, in memory that does not grow with their number."""
+
+    def __init__(self, classes: int) -> None:
+        self.classes = classes
+        self.parts: list[Tensor] = []
+
+    def add(self, values: Tensor, labels: Tensor) -> None:
+        values = values.double()
+        if not self.parts:
+            shapes = (self.classes, 1), (self.classes, values.shape[1]), (values.shape[1],)
+            self.parts = [values.new_zeros(shape) for shape in shapes]
+        counts, sums, squares = self.parts
+        counts.index_add_(0, labels, values.new_ones(len(labels), 1))
+        sums.index_add_(0, labels, values)
+        squares += values.square().sum(0)
+
+    def result(self) -> ByClass:
+        counts, sums, squares = self.parts
+        means = sums / counts
+        between = means.var(0)
+        scatter = (squares - (sums * means).sum(0)).clamp_min(0)
+        # One image's worth of `between` keeps this positive when every class has a single example.
+        within = (scatter + between) / (counts.sum() - self.classes + 1)
+        return ByClass(means.float(), within.float(), between.float())
+
+
+def image_moments(z: Tensor, centre: Tensor) -> Tensor:
+    """(N, 2, C): each image's first and second moments about `centre`, over the positions of (N, C, ...)."""
+    z = z.float().reshape(*z.shape[:2], -1) - centre[:, None]
+    return torch.stack([z.mean(2), z.square().mean(2)], 1)
+
+
+def batch_moments(z: Tensor, centre: Tensor) -> Tensor:
+    """(2, C): the mean of `image_moments`, by BatchNorm's own kernel, which is several times quicker."""
+    mean, variance = torch.batch_norm_update_stats(z.float(), None, None, 0.0)
+    mean = mean - centre
+    return torch.stack([mean, torch.addcmul(variance, mean, mean)])
+
+
+def match(found: Tensor, wanted: Tensor, noise: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
+    """The gain and offset for each channel that take the moments `found` toward `wanted`, all (2, C).
+
+    The step is James and Stein's: the share 1 − CAUTION / χ² of the way, where χ² is the layer's mean squared
+    residual over `noise`, and none at all if that is negative. `floor` is added to the variances.
+    """
+    residual = wanted - found
+    share = (1 - CAUTION / (residual.square() / noise).clamp_max(1e3).mean()).clamp_min(0)
+    before = torch.addcmul(found[1], found[0], found[0], value=-1).clamp_min(0) + floor
+    after = torch.addcmul(wanted[1], wanted[0], wanted[0], value=-1).clamp_min(0) + floor
+    gain = (after / before).pow(share / 2)
+    return gain, torch.addcmul(found[0] * (1 - gain), residual[0], share)

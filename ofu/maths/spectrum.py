@@ -1,0 +1,97 @@
+"""Images' power by colour and spatial frequency, and the filter that maps one such spectrum onto another."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FINE = (0, 1, 2, 3, 4, 6, 8, 11, 14, 18, 22, 27, 32)
+"""Edges of the filter's bands along each axis, in 32nds of the highest frequency."""
+COARSE = (0, 6, 16, 26, 32)
+"""The bands that describe a single image."""
+EXCESS, DEFICIT = 1.5, 0.5
+"""Powers of the gain that would match the spectra exactly. Excess power is noise, for which Wiener's filter
+is the square; missing power is partly gone for good, and restoring all of it amplifies what is left."""
+
+
+def is_image(x: Tensor) -> bool:
+    """Whether a batch is (N, C, H, W), with enough pixels to have a spectrum."""
+    return x.ndim == 4 and x.shape[1] <= 16 and min(x.shape[2:]) >= 8
+
+
+@functools.lru_cache(32)
+def cosines(side: int, device: torch.device) -> Tensor:
+    """The orthonormal DCT-II matrix. Unlike Fourier's, it sees no edge where an image would wrap around."""
+    index = torch.arange(side, dtype=torch.float64)
+    matrix = torch.cos(math.pi * (index + 0.5) * index[:, None] / side) * (2 / side) ** 0.5
+    matrix[0] /= 2**0.5
+    return matrix.float().to(device)
+
+
+@functools.lru_cache(32)
+def _bands(side: int, edges: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """(bands, side) matrices that average frequencies into bands, and spread bands over frequencies."""
+    bounds, index = torch.tensor(edges)[:, None] * side / edges[-1], torch.arange(side)
+    overlap = (bounds[1:].minimum(index + 1) - bounds[:-1].maximum(index)).clamp_min(0).to(device)
+    return overlap / overlap.sum(1, keepdim=True), overlap
+
+
+def colour_axes(x: Tensor) -> Tensor:
+    """Orthonormal rows that decorrelate the channels' fine detail. The last is close to luminance."""
+    detail = x.float().diff().transpose(0, 1).flatten(1)
+    return torch.linalg.eigh((detail @ detail.T).double()).eigenvectors.T.float()
+
+
+class Spectra(NamedTuple):
+    """A batch along the colour axes."""
+
+    level: Tensor
+    """(N, C): each image's mean."""
+    coefficients: Tensor
+    """(N, C, H, W): the cosine transform of the rest."""
+    power: Tensor
+
+    def pooled(self, edges: tuple[int, ...]) -> Tensor:
+        """(N, C, bands, bands): the mean power in each band."""
+        rows, columns = (_bands(side, edges, self.power.device)[0] for side in self.power.shape[2:])
+        return rows @ self.power @ columns.T
+
+    def outline(self) -> Tensor:
+        """(N, 10 C): the coarse bands, with horizontal and vertical taken together."""
+        power = self.pooled(COARSE)
+        upper = torch.triu_indices(*power.shape[2:], device=power.device)
+        return (power + power.mT)[:, :, upper[0], upper[1]].flatten(1)
+
+
+def analyse(x: Tensor, axes: Tensor) -> Spectra:
+    colours = (axes @ x.float().flatten(2)).view(x.shape)
+    level = colours.mean((2, 3))
+    rows, columns = (cosines(side, x.device) for side in x.shape[2:])
+    coefficients = rows @ (colours - level[:, :, None, None]) @ columns.T
+    return Spectra(level, coefficients, coefficients.square())
+
+
+def log_gains(found: Tensor, wanted: Tensor, noise: Tensor) -> Tensor:
+    """(C, bands, bands): log gains from the power `found` toward the power `wanted`.
+
+    Each is shrunk to zero by `noise`, the variance that the log of the powers' ratio has by chance. The
+    lowest bands of luminance give the overall contrast, which is matched in full and returned at [:, 0, 0].
+    """
+    ratio = (wanted / found).log()
+    gains = ratio / 2 * (1 - noise / ratio.square().clamp_min(1e-12)).clamp_min(0)
+    contrast = gains[-1, :3, :3].flatten()[1:].mean()
+    gains = gains - contrast
+    gains = gains * torch.where(gains < 0, EXCESS, DEFICIT)
+    gains[:, 0, 0].zero_()
+    return gains + contrast
+
+
+def synthesise(spectra: Spectra, gains: Tensor, level: Tensor, axes: Tensor) -> Tensor:
+    """The images with each band multiplied by its gain, and with the means `level`."""
+    shape = spectra.coefficients.shape
+    down, across = (_bands(side, FINE, axes.device)[1] for side in shape[2:])
+    rows, columns = (cosines(side, axes.device) for side in shape[2:])
+    colours = rows.T @ (spectra.coefficients * (down.T @ gains @ across)) @ columns
+    return (axes.T @ (colours.flatten(2) + level[:, :, None])).view(shape)

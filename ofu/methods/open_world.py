@@ -1,0 +1,61 @@
+"""The test-time methods, which need no labelled source data, each with or without ODS."""
+
+from collections.abc import Callable
+
+from ofu.callbacks.cotta import CoTTA
+from ofu.callbacks.eata import EATA
+from ofu.callbacks.lame import LAME
+from ofu.callbacks.norm_statistics import NormStatistics
+from ofu.callbacks.note import NOTE
+from ofu.callbacks.ods import DistributionTracker, PredictionOptimiser, WeightedLoss
+from ofu.callbacks.tent import Tent
+from ofu.engine.adapter import Adapter
+from ofu.errors import check_choice
+from ofu.maths.laplacian import Laplacian
+from ofu.methods.label_shift import Recipe
+from ofu.options import Options
+
+
+def ods(options: Options) -> list[Adapter]:
+    """The parts of ODS that `ods` and its three switches ask for."""
+    kind = options.get("ods", "none")
+    check_choice("ods", kind, ("none", "so", "do"))
+    if kind == "none":
+        return []
+    parts = {
+        "ods_tracker": options.make(
+            DistributionTracker, options.make(Laplacian, prefix="ods_"), prefix="ods_"
+        ),
+        "ods_loss": options.make(WeightedLoss, prefix="ods_"),
+        "ods_optimiser": PredictionOptimiser(kind),
+    }
+    chosen = {switch: part for switch, part in parts.items() if options.get(switch, True)}
+    # Without the tracker, the other two have no estimate to act on.
+    return list(chosen.values()) if "ods_tracker" in chosen else []
+
+
+def recipe(norm: str, learner: Callable[..., Adapter] | None = None, lame: bool = False) -> Recipe:
+    """Statistics (`norm` by default), then an update of the weights, then LAME, then ODS."""
+
+    def compose(options: Options) -> list[Adapter]:
+        parts: list[Adapter] = [
+            options.make(NormStatistics, defaults={"norm": norm}, required=learner is None)
+        ]
+        if learner is not None:
+            parts.append(options.make(learner))
+        if lame:
+            parts.append(LAME(options.make(Laplacian)))
+        return parts + ods(options)
+
+    return compose
+
+
+RECIPES: dict[str, Recipe] = {
+    "bn": recipe("batch"),
+    "tent": recipe("batch", Tent),
+    "eata": recipe("batch", EATA),
+    "lame": recipe("frozen", lame=True),
+    "cotta": recipe("batch", CoTTA),
+    "note": recipe("iabn", NOTE),
+    "note_lame": recipe("iabn", NOTE, lame=True),
+}

@@ -1,0 +1,149 @@
+"""Changing which statistics a model's BatchNorm layers normalise by, without replacing the layers."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a BatchNorm layer finds its statistics. The default is the layer's own way."""
+
+    batch: bool = False
+    """Take them from the batch, in eval mode too."""
+    momentum: float = 0.0
+    """With `batch`, how far the running statistics move toward the batch's."""
+    alpha: float | None = None
+    """IABN: move them toward each sample's own, where those lie more than `alpha` standard errors away."""
+
+    def batch_norm(
+        self,
+        x: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        """What stands in for `F.batch_norm`."""
+        if self.batch:
+            training, momentum = True, self.momentum
+        positions = math.prod(x.shape[2:])
+        if running_mean is not None and len(x) * positions < 2:
+            training = False  # One value a channel has no variance.
+        if training and not momentum:
+            running_mean = running_var = None
+        if self.alpha is None or positions < 2:
+            return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+        own_mean, own_var = instance_moments(x)
+        mean, var = running_mean, running_var
+        if training:
+            mean, var = _pooled(own_mean, own_var, positions)
+            for running, now in ((running_mean, mean), (running_var, var)):
+                if running is not None:
+                    running.lerp_(now.detach().to(running.dtype), momentum)
+        assert mean is not None and var is not None
+        spread = var.to(own_var.dtype) + eps
+        mean = _within(mean, own_mean, self.alpha * (spread / positions).sqrt())
+        var = _within(var, own_var, self.alpha * math.sqrt(2 / (positions - 1)) * spread)
+        scale = (var + eps).rsqrt() * (1 if weight is None else weight)
+        shift = (0 if bias is None else bias) - mean * scale
+        shape = (*scale.shape, *[1] * (x.ndim - 2))
+        return (x * scale.view(shape)).add_(shift.view(shape)).to(x.dtype)
+
+
+def _within(reference: Tensor, own: Tensor, reach: Tensor) -> Tensor:
+    """reference + softshrink(own − reference; reach), which lies between the two."""
+    return own - (own - reference).clamp(-reach, reach)
+
+
+def _pooled(means: Tensor, variances: Tensor, positions: int) -> tuple[Tensor, Tensor]:
+    """The batch's mean and unbiased variance from its samples', which saves a pass over the maps."""
+    mean = means.mean(0)
+    squares = (positions - 1) * variances + positions * (means - mean).square()
+    return mean, squares.sum(0) / (len(means) * positions - 1)
+
+
+def instance_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and unbiased variance over positions, each (B, C), in float32 or better."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    moments: Callable[..., tuple[Tensor, Tensor]] = _Moments.apply if x.requires_grad else _Moments.forward
+    return moments(x)
+
+
+class _Moments(torch.autograd.Function):
+    """`torch.var_mean` is several times slower on a CPU, and its backward makes more passes over the maps."""
+
+    @staticmethod
+    def forward(x: Tensor) -> tuple[Tensor, Tensor]:
+        dimensions = list(range(2, x.ndim))
+        mean = x.mean(dimensions, keepdim=True)
+        return mean.flatten(1), (x - mean).square_().sum(dimensions) / (math.prod(x.shape[2:]) - 1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(inputs[0], output[0])
+
+    @staticmethod
+    def backward(ctx: Any, to_mean: Tensor, to_var: Tensor) -> Tensor:
+        x, mean = ctx.saved_tensors
+        positions, shape = math.prod(x.shape[2:]), (*mean.shape, *[1] * (x.ndim - 2))
+        slope = to_var * (2 / (positions - 1))
+        return (x * slope.view(shape)).add_((to_mean / positions - slope * mean).view(shape))
+
+
+class _Intercept(TorchFunctionMode):
+    def __init__(self, rule: Rule) -> None:
+        super().__init__()
+        self.rule = rule
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self.rule.batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+
+@dataclass(eq=False)
+class RuledForward:
+    """A layer's `forward` under a rule. The class's own still runs, so a subclass keeps its activation."""
+
+    layer: nn.Module
+    rule: Rule
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        with _Intercept(self.rule):
+            return type(self.layer).forward(self.layer, *arguments, **keywords)
+
+
+def own_rule(layer: nn.Module) -> Rule:
+    forward = vars(layer).get("forward")
+    return forward.rule if isinstance(forward, RuledForward) else Rule()
+
+
+def rule_for(layer: nn.Module, rule: Rule) -> Rule:
+    """A layer that was trained as IABN stays IABN under any rule."""
+    alpha = own_rule(layer).alpha
+    return replace(rule, alpha=alpha) if rule.alpha is None and alpha is not None else rule
+
+
+@contextmanager
+def following(layers: Sequence[nn.Module], rule: Rule) -> Iterator[None]:
+    """Make BatchNorm layers follow `rule` for a block."""
+    before = [vars(layer).get("forward") for layer in layers]
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = RuledForward(layer, rule_for(layer, rule))
+        yield
+    finally:
+        for layer, forward in zip(layers, before, strict=True):
+            vars(layer).pop("forward", None)
+            if forward is not None:
+                vars(layer)["forward"] = forward
