@@ -96,6 +96,6 @@ def cache_folder() -> Path:
 
 @functools.cache
 def code_digest() -> str:
-    """Changes with ofu's source and with torch, so that no cached statistic outlives the code that made it."""
+    """Changes with ofu's source and with torch, so that no cached statistic outlives its code."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return hashlib.sha256(sources + torch.__version__.encode()).hexdigest()

@@ -20,7 +20,7 @@ class HeadRefit(Adapter):
     """After each feature update, refits the head on source data and has the label-shift adapters follow.
 
     "exact" minimises the cross-entropy on all of `train` and recalibrates on all of `val`. "fast" embeds only
-    some `anchors` from `val`, regresses their original logits on their new features, and recalibrates on them.
+    some `anchors` from `val`, regresses their original logits on their new features, and recalibrates there.
     By default there are 1,000 anchors, or twice the feature width, or ten a class, whichever is most.
     """
 

@@ -43,8 +43,8 @@ class LabelShift(Adapter):
         self._adopt(context.remember(name, lambda: self._fit(context.held_out())))
         if self.inverse is not None and len(alike := (self.inverse.blindness > 0.1).nonzero()):
             warnings.warn(
-                f"The model cannot tell the classes {context.name_classes(alike)} apart, so shifts among them "
-                "are not corrected.",
+                f"The model cannot tell the classes {context.name_classes(alike)} apart, so shifts among "
+                "them are not corrected.",
                 OfuWarning,
                 stacklevel=2,
             )

@@ -134,7 +134,7 @@ def _engine(config: Config, deployment: Deployment, trainer: Trainer) -> Engine:
     model = trainer.precision_plugin.convert_module(trained.model).to(device)
     # Code that we do not know may call view() on its activations, which needs the usual layout.
     if not is_import_path(trained.architecture["name"]):
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     return Engine(model, method, setup, Precision(trainer.precision, device, scaler))
 

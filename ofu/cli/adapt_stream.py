@@ -18,7 +18,7 @@ from ofu.streams.simulated import Corruptions, OfficialPool, Pool, SimulatedStre
 
 
 def check_stream(stream: Config, saved: dict[str, Any]) -> None:
-    """Check the stream's numbers and fill in its lengths. A resumed run keeps its pace, however long it goes."""
+    """Check the stream's numbers and fill in its lengths. A resumed run keeps the pace it had."""
     check_number("stream.batch_size", stream["batch_size"], 1, whole=True)
     check_limit("stream.batch_size", stream["batch_size"], MAX_BATCH)
     check_choice("stream.split", stream["split"], ("test", "val"))
@@ -53,10 +53,9 @@ def make_stream(config: Config, deployment: Deployment, resuming: bool) -> Strea
         pool = Pool(getattr(deployment.splits, options["split"]), corruptions)
     else:
         pool = OfficialPool(Path(str(official)).expanduser(), corruptions)
-        if shape != (3, 32, 32) or int(pool.labels.max()) + 1 != len(trained.classes):
-            raise OfuError(
-                f"{official} holds 32 px RGB images of {int(pool.labels.max()) + 1} classes, which this model does not take."
-            )
+        classes = int(pool.labels.max()) + 1
+        if shape != (3, 32, 32) or classes != len(trained.classes):
+            raise OfuError(f"The model does not take {official}: 32 px RGB images of {classes} classes.")
     prior = Setup(
         source_prior=[1] * len(trained.classes) if trained.source_prior is None else trained.source_prior
     ).prior

@@ -30,7 +30,7 @@ def check_out(config: Config, files: Sequence[str], checkpoint: str) -> bool:
     if config["resume"] and checkpoint in present:
         return True
     # Under DDP the first process has started writing by the time the others get here.
-    if present and not config["overwrite"] and rank_zero_only.rank == 0:
+    if present and not config["overwrite"] and rank_zero_only.rank == 0:  # type: ignore[attr-defined]
         advice = (
             f"There is no {checkpoint} to resume from;" if config["resume"] else "Add resume=true to go on,"
         )
@@ -70,7 +70,7 @@ def logging_to(config: Config, job: str, artifacts: Sequence[str]) -> Iterator[l
 def make_trainer(config: Config, **fixed: Any) -> Trainer:
     # Not "auto", which on a Mac picks MPS, where the float64 that estimates need is missing.
     accelerator = "cuda" if torch.cuda.is_available() else "cpu"
-    options = {"accelerator": accelerator, "enable_model_summary": False, "num_sanity_val_steps": 0}
+    options: Config = {"accelerator": accelerator, "enable_model_summary": False, "num_sanity_val_steps": 0}
     options |= given(config["trainer"])
     try:
         return Trainer(**options, enable_checkpointing=False, default_root_dir=config["out"], **fixed)

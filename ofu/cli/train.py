@@ -124,7 +124,7 @@ def _untrained(config: Config, splits: Splits) -> Trained:
     if options["weights"]:
         load_weights(model, storage.read(options["weights"]), options["weights"])
     head = _head_of(model, normalisation(splits.val.images(torch.arange(2))), classes)
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)
     data = {
         "name": config["data"]["name"],
         "root": str(Path(str(config["data"]["root"])).expanduser().resolve()),

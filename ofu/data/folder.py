@@ -89,8 +89,8 @@ def _decode(files: list[Path], geometry: Geometry, target: Path) -> None:
     shape = (len(files), geometry.channels, *geometry.size)
     if np.prod(shape) > shutil.disk_usage(target.parent).free:
         raise OfuError(
-            f"The decoded images need {np.prod(shape) / 2**30:.1f} GiB, more than is free in {target.parent}. "
-            "Lower the image size, or point OFU_CACHE at a larger disk."
+            f"The decoded images need {np.prod(shape) / 2**30:.1f} GiB, more than is free in "
+            f"{target.parent}. Lower the image size, or point OFU_CACHE at a larger disk."
         )
     pixels = np.lib.format.open_memmap(target, "w+", np.uint8, shape)
 

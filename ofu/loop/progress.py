@@ -20,7 +20,7 @@ class Progress(Callback):
     def on_predict_batch_end(self, *_: Any, **__: Any) -> None:
         if self.bar.update():
             running = self.scores.running("")
-            shown = [key for key in ("error", "source_error") if key in running] or ["confidence"]
+            shown: list[str] = [key for key in ("error", "source_error") if key in running] or ["confidence"]
             self.bar.set_postfix({key: f"{running.get(key, 0):.1%}" for key in shown})
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

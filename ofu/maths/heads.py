@@ -21,7 +21,7 @@ def logistic_refit(features: Tensor, labels: Tensor, start: Tensor, l2: float, s
 
 
 def ridge_refit(features: Tensor, targets: Tensor, centre: Tensor, shrinkage: float) -> Tensor:
-    """Minimise mean ‖W φ − target‖² + λ ‖W − centre‖², where λ is `shrinkage` × the mean square of φ's entries."""
+    """Minimise mean ‖W φ − target‖² + λ ‖W − centre‖², with λ = `shrinkage` × φ's mean square entry."""
     features, centre64 = features.double(), centre.double()
     gram = features.T @ features / len(features)
     gram.diagonal().add_(shrinkage * gram.diagonal().mean())

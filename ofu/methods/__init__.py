@@ -44,9 +44,10 @@ def _unguarded(method: Choice, options: Options) -> tuple[str, list[Adapter]]:
     if isinstance(method, str):
         check_choice("method", method, RECIPES)
         return method, RECIPES[method](options)
-    if not isinstance(method, Sequence) or not all(isinstance(adapter, Adapter) for adapter in method):
+    adapters: list[Any] = list(method) if isinstance(method, Sequence) else [None]
+    if not all(isinstance(adapter, Adapter) for adapter in adapters):
         raise OfuError(f"method must be a name, an Estimator or a list of adapters, not {method!r}.")
-    return "+".join(type(adapter).__name__ for adapter in method), list(method)
+    return "+".join(type(adapter).__name__ for adapter in adapters), adapters
 
 
 def options_of(method: str, **given: Any) -> dict[str, Any]:

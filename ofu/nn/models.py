@@ -38,7 +38,7 @@ def takes_grey(name: str) -> bool:
 
 
 def build_model(name: str, classes: int, channels: int = 3, **arguments: Any) -> nn.Module:
-    """Build `small`, `resnet50`, `torchvision/resnet18`, `timm/vit_tiny_patch16_224` or `package.module:Net`."""
+    """Build `small`, `resnet50`, `torchvision/resnet18`, `timm/convnext_tiny` or `package.module:Net`."""
     try:
         model = _build(name, classes, channels, arguments)
     except (TypeError, ValueError, RuntimeError, ImportError, AttributeError, OSError) as error:

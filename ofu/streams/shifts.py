@@ -59,7 +59,7 @@ class _Events:
 
 
 class Blend(Shift):
-    """q_t = α_t q + (1 − α_t) q′. Each end is "uniform", "source", one class's number, or a list of shares."""
+    """q_t = α_t q + (1 − α_t) q′. Each end is "uniform", "source", a class's number, or a list of shares."""
 
     def __init__(self, q: End = "uniform", q_prime: End = 0) -> None:
         self.given = q, q_prime
@@ -82,7 +82,8 @@ class Blend(Shift):
             if sum(shares) > 0:
                 return torch.tensor(shares, dtype=torch.float64) / sum(shares)
         raise OfuError(
-            f"An end of the shift must be uniform, source, a class from 0 to {classes - 1}, or {classes} shares, not {end!r}."
+            f"An end of the shift must be uniform, source, a class from 0 to {classes - 1}, or {classes} "
+            f"shares, not {end!r}."
         )
 
     def alpha(self, step: int) -> float:

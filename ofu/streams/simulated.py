@@ -17,7 +17,7 @@ from ofu.streams.shifts import Shift, Timeline
 
 
 class Corruptions:
-    """`name` is one corruption, "none", "all" in the standard order, or a list. They share the horizon equally."""
+    """`name` is one corruption, "none", "all" in the standard order, or a list. Each lasts as long."""
 
     def __init__(
         self,
