@@ -23,10 +23,10 @@ def default_confidence(classes: int) -> float:
 
 
 class CoTTA(Descent):
-    """Predicts with a teacher, a moving average (`momentum`) of the model, which takes an Adam step toward it.
+    """A teacher, the model's moving average (`momentum`), predicts. The model takes an Adam step toward it.
 
     When the source model's mean top probability is under `confidence`, the teacher's logits are averaged over
-    `augmentations` views. After each step, a weight returns to its source value with probability `restoration`.
+    `augmentations` views. After a step, each weight gets its source value with probability `restoration`.
     """
 
     needs_graph = True
@@ -60,10 +60,8 @@ class CoTTA(Descent):
         super().start()
         context, rule = self.context, method_rule(self.context)
         self.teacher = context.network.copy()
-        self.teach, self.anchor = (
-            Ruled(context, self.teacher, rule),
-            Ruled(context, context.network.copy(), rule),
-        )
+        self.teach = Ruled(context, self.teacher, rule)
+        self.anchor = Ruled(context, context.network.copy(), rule)
         self.averages = list(self.choose(self.teacher.model).values())
         self.origins = list(self.choose(self.anchor.network.model).values())
         self.threshold = default_confidence(context.classes) if self.confidence is None else self.confidence
@@ -84,7 +82,7 @@ class CoTTA(Descent):
         normalisation, draw = self.context.normalisation, self.context.draw("views")
         pixels = normalisation.undo(x)
         if (pixels - 0.5).abs().max() > 1:
-            message = "CoTTA clips images to [0, 1] to augment them, and these lie far outside. Give mean= and std=."
+            message = "CoTTA augments images in [0, 1], and these lie far outside. Give mean= and std=."
             warnings.warn(message, OfuWarning, stacklevel=2)
         views = (normalisation(teacher_view(pixels, draw)) for _ in range(self.augmentations))
         return torch.stack([self.teach(view).logits for view in views]).mean(0)

@@ -25,7 +25,7 @@ def default_similarity(classes: int) -> float:
 
 
 class EATA(Tent):
-    """Keeps samples with entropy H < E₀ = `margin` · ln K and cos(p, m) < `similarity`, weighted by exp(E₀ − H).
+    """Tent on the samples with H < E₀ = `margin` · ln K and cos(p, m) < `similarity`, times exp(E₀ − H).
 
     m is a moving average of the kept predictions. The loss adds `fisher` · Σ F (θ − θ₀)², with F taken from
     `fisher_images` source images. Left unset, `fisher` is 1 if there is source data, and 0 if there is none.

@@ -1,14 +1,19 @@
 """The choice of normalisation statistics, which the test-time methods share."""
 
+import logging
+
 from torch import Tensor, nn
 
 from ofu.engine.adapter import Adapter
 from ofu.engine.context import Context
+from ofu.engine.step import Step
 from ofu.errors import OfuError, check_choice, check_number
 from ofu.nn.iabn import ALPHA
 from ofu.nn.modes import batch_norms
 from ofu.nn.network import Forward, Network, Output
 from ofu.nn.statistics import Rule, following, own_rule, rule_for
+
+log = logging.getLogger(__name__)
 
 
 def named_rule(norm: str, alpha: float, prefix: str = "") -> Rule:
@@ -32,8 +37,8 @@ class NormStatistics(Adapter):
     def check(self, model: nn.Module) -> None:
         if self.required and self.alters_model and not batch_norms(model):
             raise OfuError(
-                f"norm={self.norm} replaces BatchNorm's running statistics, and this model has none. Use tent "
-                "or eata for GroupNorm and LayerNorm; lame with norm=frozen, or flhftl, for any model."
+                f"norm={self.norm} replaces BatchNorm's running statistics, and this model has none. Use "
+                "tent or eata for GroupNorm and LayerNorm; lame with norm=frozen, or flhftl, for any model."
             )
 
     def start(self) -> None:
@@ -42,6 +47,11 @@ class NormStatistics(Adapter):
     def forward(self, x: Tensor, proceed: Forward) -> Output:
         with following(self.layers, self.rule):
             return proceed(x)
+
+    def observe(self, step: Step) -> None:
+        # Only at the first batch: a short last one is no mistake.
+        if self.rule.batch and self.layers and len(step.inputs) == 1 and not self.context.clock:
+            log.warning("Batch statistics from one image erase its class. Use larger batches, or norm=iabn.")
 
     def export(self, network: Network) -> None:
         if all(rule_for(layer, self.rule) == own_rule(layer) for layer in self.layers):

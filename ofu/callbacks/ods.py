@@ -32,9 +32,9 @@ class Tracked(NamedTuple):
 class DistributionTracker(Adapter):
     """Estimates w as the mean of the Laplacian assignments Z.
 
-    Z starts from a frozen copy of the source model, normalised as `norm` says, and is smoothed over the adapted
-    model's features. `momentum` is the share of the previous w that is kept, and `floor` the share of q0 mixed
-    in. Over CoTTA, `teacher=False` takes the student's features and prediction instead of the teacher's.
+    Z starts from a frozen copy of the source model, normalised as `norm` says, and is smoothed over the
+    adapted model's features. `momentum` is the share of the previous w that is kept, and `floor` the share of
+    q0 mixed in. Over CoTTA, `teacher=False` takes the student's features and prediction, not the teacher's.
     """
 
     stateful = ("marginal",)

@@ -91,8 +91,8 @@ class Tent(Descent):
     def check(self, model: nn.Module) -> None:
         if not self.choose(model):
             raise OfuError(
-                f"{type(self).__name__} updates the scales and shifts of normalisation layers, and this model "
-                "has none. Use lame or flhftl, which need none, or cotta, which updates every weight."
+                f"{type(self).__name__} updates the scales and shifts of normalisation layers, and this "
+                "model has none. Use lame or flhftl, which need none, or cotta, which updates every weight."
             )
 
     def learn(self, step: Step) -> None:

@@ -46,10 +46,11 @@ class Laplacian:
 
 def assign(logits: Tensor, graph: Tensor, iterations: int) -> Tensor:
     """log Z after at most `iterations` of Z ← softmax(log P + S Z)."""
-    scores = log_p = logits.log_softmax(1)
+    # Classes along the rows: a softmax over a short last dimension is not vectorised on a CPU.
+    scores = log_p = logits.log_softmax(1).T.contiguous()
     for done in range(1, iterations + 1):
-        previous, scores = scores, torch.addmm(log_p, graph, scores.softmax(1))
+        previous, scores = scores, torch.addmm(log_p, scores.softmax(0), graph.T)
         # On a GPU, waiting for the answer would cost more than the remaining iterations.
         if done % 10 == 0 and scores.is_cpu and (scores - previous).abs().max() < 1e-5:
             break
-    return scores.log_softmax(1)
+    return scores.T.log_softmax(1)

@@ -12,6 +12,7 @@ from ofu.callbacks.tent import Tent
 from ofu.engine.adapter import Adapter
 from ofu.errors import check_choice
 from ofu.maths.laplacian import Laplacian
+from ofu.methods import label_shift
 from ofu.methods.label_shift import Recipe
 from ofu.options import Options
 
@@ -34,6 +35,10 @@ def ods(options: Options) -> list[Adapter]:
     return list(chosen.values()) if "ods_tracker" in chosen else []
 
 
+def under_ods(base: Recipe) -> Recipe:
+    return lambda options: base(options) + ods(options)
+
+
 def recipe(norm: str, learner: Callable[..., Adapter] | None = None, lame: bool = False) -> Recipe:
     """Statistics (`norm` by default), then an update of the weights, then LAME, then ODS."""
 
@@ -45,12 +50,14 @@ def recipe(norm: str, learner: Callable[..., Adapter] | None = None, lame: bool 
             parts.append(options.make(learner))
         if lame:
             parts.append(LAME(options.make(Laplacian)))
-        return parts + ods(options)
+        return parts
 
-    return compose
+    return under_ods(compose)
 
 
 RECIPES: dict[str, Recipe] = {
+    # Of the other methods only this one takes ODS: the rest correct for the class mix already.
+    "source": under_ods(label_shift.RECIPES["source"]),
     "bn": recipe("batch"),
     "tent": recipe("batch", Tent),
     "eata": recipe("batch", EATA),

@@ -1,0 +1,114 @@
+"""ODS: its identities, its switches and its options."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import ofu
+import toys
+from ofu.callbacks import (
+    DistributionTracker,
+    Laplacian,
+    NormStatistics,
+    PredictionOptimiser,
+    Tent,
+    WeightedLoss,
+)
+
+STREAM = toys.stream(4, size=16)
+
+
+def outputs(method, **options):
+    adapter = ofu.Online(toys.model(), method, **options)
+    return torch.cat([adapter(x) for x in STREAM]).log_softmax(1)
+
+
+def test_with_no_affinity_the_estimate_is_the_source_model_s_mean_prediction():
+    adapter = ofu.Online(toys.model(), "tent", ods="do", ods_neighbours=0, ods_norm="frozen", lr=0.1)
+    for x in STREAM:
+        adapter(x)
+        assert_close(adapter.prior, toys.model()(x).softmax(1).mean(0))
+
+
+@pytest.mark.parametrize("weighting", ["complement", "inverse"])
+def test_a_uniform_estimate_gives_tent(weighting):
+    held_uniform = outputs("tent", lr=0.05, ods="so", ods_momentum=1.0, ods_weighting=weighting)
+    assert_close(held_uniform, outputs("tent", lr=0.05))
+
+
+def test_do_returns_p_when_z_is_p():
+    assert_close(outputs("bn", ods="do", ods_norm="batch", ods_neighbours=0), outputs("bn"))
+
+
+def test_so_divides_by_the_source_marginal_and_smooths_over_batches():
+    q0 = w = torch.tensor([0.6, 0.3, 0.1])
+    options = {"ods_neighbours": 0, "ods_momentum": 0.75, "ods_floor": 0.1, "source_prior": q0}
+    adapter = ofu.Online(nn.Identity(), "source", ods="so", **options)
+    for x in STREAM:
+        logits = toys.model()(x).detach()
+        w = 0.75 * w + 0.25 * logits.softmax(1).mean(0)
+        expected = F.normalize(logits.softmax(1) * (0.9 * w + 0.1 * q0) / q0, 1)
+        assert_close(adapter(logits).softmax(1), expected)
+        assert_close(adapter.prior, w)
+
+
+def test_inverse_weighting():
+    adapter = ofu.Online(toys.model(), "tent", norm="frozen", ods="do", ods_weighting="inverse", ods_floor=0)
+    adapter(STREAM[0])
+    weights, p = 3 * F.normalize(1 / adapter.prior, 1, 0), toys.model()(STREAM[0]).softmax(1)
+    assert adapter.signals["loss"] == pytest.approx(-(weights * p * p.log()).sum(1).mean().item(), rel=1e-4)
+
+
+def test_each_switch_takes_out_its_own_part():
+    def tent(**switches):
+        return outputs("tent", lr=0.05, ods="do", **switches)
+
+    def composed(*parts):
+        return outputs([NormStatistics(), Tent(0.05), DistributionTracker(Laplacian()), *parts])
+
+    plain = outputs("tent", lr=0.05)
+    assert torch.equal(tent(ods_tracker=False), plain)
+    assert torch.equal(tent(ods_loss=False, ods_optimiser=False), plain)
+    variants = [tent(), tent(ods_loss=False), tent(ods_optimiser=False), plain]
+    assert torch.equal(variants[0], composed(WeightedLoss(), PredictionOptimiser()))
+    assert torch.equal(variants[1], composed(PredictionOptimiser()))
+    assert torch.equal(variants[2], composed(WeightedLoss()))
+    assert len({variant.sum().item() for variant in variants}) == 4
+
+
+def test_over_cotta_the_student_can_predict_instead():
+    options = {"ods": "do", "ods_optimiser": False, "augmentations": 2, "confidence": 1.0, "norm": "frozen"}
+    adapter = ofu.Online(toys.model(), "cotta", ods_teacher=False, **options)
+    adapter(STREAM[0])
+    assert_close(adapter.predict(STREAM[1]), adapter.model(STREAM[1]))
+
+
+def test_a_method_that_follows_the_class_mix_itself_says_that_it_runs_without_ods(caplog):
+    assert torch.equal(outputs("fth", val=toys.VAL, ods="do"), outputs("fth", val=toys.VAL))
+    assert "fth has no use for ods=do" in caplog.text
+
+
+def test_the_parts_need_the_tracker():
+    with pytest.raises(ofu.OfuError, match="needs a DistributionTracker"):
+        outputs([Tent(), WeightedLoss()])
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "named"),
+    [
+        ("tent", {"ods": "od"}, "ods"),
+        ("tent", {"ods": "do", "ods_norm": "layer"}, "ods_norm"),
+        ("tent", {"ods": "do", "ods_floor": 2}, "ods_floor"),
+        ("tent", {"ods": "do", "ods_loss": "no"}, "ods_loss"),
+        ("tent", {"lr": -1}, "lr"),
+        ("lame", {"neighbours": 2.5}, "neighbours"),
+        ("eata", {"margin": 0}, "margin"),
+        ("cotta", {"restoration": 1.5}, "restoration"),
+        ("note", {"memory": 0}, "memory"),
+    ],
+)
+def test_a_bad_option_is_named(method, options, named):
+    with pytest.raises(ofu.OfuError, match=named):
+        ofu.Online(toys.model(), method, **options)
