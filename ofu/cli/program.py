@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,11 +14,11 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
-from ofu.cli.sweep import run_job
+from ofu.cli.sweep import register_sweeper, resolved
 from ofu.errors import OfuError, OfuWarning, check_number
 
 Config = dict[str, Any]
@@ -36,19 +37,19 @@ _NOISE = (
 
 
 def launch(name: str, job: Callable[[Config], None], result: str) -> None:
-    """Compose `conf/<name>.yaml` with the command line and run `job`, whose last output is the file `result`."""
+    """Compose `conf/<name>.yaml` with the command line and run `job`, which writes the file `result` last."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves the reporting to us.
-    sys.path.append(str(Path.cwd()))  # Installed programs find `model.name=my_module:Net` as scripts do.
+    register_sweeper(name, result)
 
     @hydra.main(str(CONF), name, version_base="1.3")
     def entry(composed: DictConfig) -> None:
+        # A launcher's worker process enters here, so this is where a process is prepared.
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)  # Installed programs find `model.name=my_module:Net` as scripts do.
         _quieten()
-        config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        config = resolved(composed)
         _check_common(config)
-        if in_sweep():
-            run_job(job, config, result)
-        else:
-            job(config)
+        job(config)
 
     with one_line_errors():
         entry()
@@ -74,6 +75,10 @@ def one_line_errors() -> Iterator[None]:
     except MissingMandatoryValue as error:
         _fail(f"Give a value for {error.full_key}.")
     except MissingConfigException as error:
+        if extra := re.fullmatch(
+            "hydra/launcher/(joblib|submitit)(_local|_slurm)?", str(error.missing_cfg_file)
+        ):
+            _fail(f"That launcher is not installed. Run: pip install 'ofu[{extra[1]}]'")
         choices = f" Choose from: {', '.join(error.options)}." if error.options else ""
         _fail(f"There is no {str(error.missing_cfg_file).replace('/', '=')}.{choices}")
     except (HydraException, OmegaConfBaseException) as error:
