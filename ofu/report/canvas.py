@@ -1,0 +1,164 @@
+"""An SVG drawing with axes and a legend. All its style is in attributes, so it can be saved on its own."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from ofu.report.markup import tag
+
+INK, MUTED, GRID, PALE = "#1c2430", "#5b6675", "#e5e8ed", "#cfd5dd"
+COLOURS = ("#1f6fd0", "#e2711d", "#12936b", "#c8337d", "#7b57d1", "#b8960c", "#2bb0d6", "#8c564b")
+LETTER = 6.8
+"""The width to allow for a character."""
+MARGIN = 14
+
+
+class Pen(NamedTuple):
+    colour: str
+    dash: str | None = None
+
+
+class Axis(NamedTuple):
+    low: float
+    high: float
+    ticks: Sequence[float]
+    log: bool = False
+
+    def share(self, values: Any) -> Any:
+        """Where values lie along the axis, from 0 to 1."""
+        warp = np.log if self.log else np.asarray
+        return (warp(values) - warp(self.low)) / (warp(self.high) - warp(self.low))
+
+
+def linear(values: Iterable[Any], ticks: int = 5, whole: bool = False, tight: bool = False) -> Axis:
+    """An axis with round ticks that covers the finite values. It ends on ticks unless `tight`."""
+    flat = np.concatenate([np.ravel(each) for each in values])
+    flat = flat[np.isfinite(flat)]
+    low, high = (float(flat.min()), float(flat.max())) if len(flat) else (0, 1)
+    if high - low < 1e-9:
+        high = low + 1
+    power = 10 ** math.floor(math.log10((high - low) / ticks))
+    step = max(whole, next(power * m for m in (1, 2, 5, 10) if power * m * ticks >= high - low))
+    marks = [step * i for i in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
+    if tight:
+        return Axis(low, high, [mark for mark in marks if low <= mark <= high])
+    return Axis(marks[0], marks[-1], marks)
+
+
+def logarithmic(values: Sequence[float]) -> Axis:
+    low, high = min(values) / 1.4, max(values) * 1.4
+    multiples = (1, 2, 3, 5, 7) if high / low < 8 else (1, 2, 5) if high / low < 300 else (1,)
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    marks = (m * 10.0**power for power in powers for m in multiples)
+    return Axis(low, high, [mark for mark in marks if low <= mark <= high], log=True)
+
+
+def clipped(text: str, letters: int) -> str:
+    """Cut in the middle, since names that begin alike often differ at the end."""
+    return text if len(text) <= letters else f"{text[: letters // 2]}…{text[-((letters - 1) // 2) :]}"
+
+
+def tick_text(value: float) -> str:
+    return f"{value:,.10g}".replace("-", "−")
+
+
+class Canvas:
+    """Drawn from the top down: `bottom` is where the next part goes."""
+
+    def __init__(self, title: str, width: float) -> None:
+        self.title, self.width, self.bottom = title, width, 34.0
+        self.parts: list[Element] = []
+        self.text(title, MARGIN, 22, int(width / 8), font_size=14, font_weight=600, fill=INK)
+
+    def add(self, kind: str, hover: str | None = None, **attributes: Any) -> None:
+        self.parts.append(tag(kind, tag("title", hover) if hover else None, **attributes))
+
+    def text(self, text: str, x: float, y: float, letters: int = 80, **attributes: Any) -> None:
+        whole = tag("title", text) if len(text) > letters else None
+        self.parts.append(tag("text", clipped(text, letters), whole, x=x, y=y, **attributes))
+
+    def legend(self, entries: Iterable[tuple[str, Pen]], thickness: float = 2.5) -> None:
+        x, letters = float(MARGIN), int((self.width - 60) / LETTER)
+        for label, pen in entries:
+            room = 38 + LETTER * min(len(label), letters)
+            if x > MARGIN and x + room > self.width:
+                x, self.bottom = MARGIN, self.bottom + 18
+            y = self.bottom + 8
+            stroke = {"stroke": pen.colour, "stroke_width": thickness, "stroke_dasharray": pen.dash}
+            self.add("path", d=f"M{x:g} {y:g}h18", **stroke)
+            self.text(label, x + 23, y + 4, letters, fill=INK)
+            x += room
+        self.bottom += 26
+
+    def svg(self) -> Element:
+        height = self.bottom + 8
+        return tag(
+            "svg",
+            tag("rect", width="100%", height="100%", fill="#fff"),
+            *self.parts,
+            xmlns="http://www.w3.org/2000/svg",
+            viewBox=f"0 0 {self.width:g} {height:g}",
+            width=self.width,
+            height=height,
+            role="img",
+            aria_label=self.title,
+            font_family="system-ui, 'Segoe UI', Helvetica, Arial, sans-serif",
+            font_size=12,
+            fill=MUTED,
+        )
+
+
+class Plot:
+    """A pair of axes at the bottom of a canvas, between `left` and `right`."""
+
+    def __init__(self, canvas: Canvas, x: Axis, y: Axis, height: float, left: float, right: float) -> None:
+        self.canvas, self.x, self.y = canvas, x, y
+        self.left, self.right, self.top, self.bottom = left, right, canvas.bottom, canvas.bottom + height
+        for mark in y.ticks:
+            level = self.at(x.low, mark)[1]
+            canvas.add("path", d=f"M{left:g} {level:.1f}H{right:g}", stroke=PALE if mark == 0 else GRID)
+            canvas.text(tick_text(mark), left - 7, level + 4, text_anchor="end")
+
+    def at(self, x: Any, y: Any) -> tuple[Any, Any]:
+        across, up = self.x.share(x), self.y.share(y)
+        return self.left + across * (self.right - self.left), self.bottom - up * (self.bottom - self.top)
+
+    def label_x(self, name: str) -> None:
+        for mark in self.x.ticks:
+            x = self.at(mark, self.y.low)[0]
+            self.canvas.add("path", d=f"M{x:.1f} {self.bottom:g}v4", stroke=PALE)
+            self.canvas.text(tick_text(mark), x, self.bottom + 17, text_anchor="middle")
+        self.canvas.text(name, (self.left + self.right) / 2, self.bottom + 35, text_anchor="middle")
+        self.canvas.bottom = self.bottom + 40
+
+    def label_y(self, name: str, top: float | None = None) -> None:
+        middle = ((self.top if top is None else top) + self.bottom) / 2
+        self.canvas.text(name, -middle, MARGIN + 7, transform="rotate(-90)", text_anchor="middle")
+
+    def _points(self, x: np.ndarray, y: np.ndarray) -> list[str]:
+        known = np.isfinite(y)
+        return [f"{a:.1f} {b:.1f}" for a, b in zip(*self.at(x[known], y[known]), strict=True)]
+
+    def line(self, x: np.ndarray, y: np.ndarray, pen: Pen, label: str, thickness: float = 1.8) -> None:
+        """Gaps are bridged, and a lone point is drawn as a dot."""
+        points = self._points(x, y)
+        if points:
+            self.canvas.add(
+                "path",
+                label,
+                d=f"M{' '.join(points)}{'h0' if len(points) == 1 else ''}",
+                fill="none",
+                stroke=pen.colour,
+                stroke_width=thickness if len(points) > 1 else 7,
+                stroke_dasharray=pen.dash,
+                stroke_linejoin="round",
+                stroke_linecap="round" if len(points) == 1 else None,
+            )
+
+    def area(self, x: np.ndarray, low: np.ndarray, high: np.ndarray, colour: str, label: str) -> None:
+        outline = self._points(x, high) + self._points(x, low + 0 * high)[::-1]
+        if outline:
+            self.canvas.add("path", label, d=f"M{' '.join(outline)}Z", fill=colour)

@@ -1,0 +1,135 @@
+"""The kinds of chart. They know nothing of runs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from ofu.report.canvas import INK, LETTER, MARGIN, PALE, Axis, Canvas, Pen, Plot, linear, logarithmic
+
+HALF, FULL, LEFT, RIGHT = 560, 1136, 68, 24
+BLUE, RED = (31, 111, 208), (214, 69, 50)
+TIME = "Batches"
+
+
+class Line(NamedTuple):
+    label: str
+    x: np.ndarray
+    y: np.ndarray
+    pen: Pen
+
+
+class Dot(NamedTuple):
+    label: str
+    x: float
+    y: float
+    spread: float
+    pen: Pen
+
+
+def _time(steps: int, ticks: int = 7) -> Axis:
+    return linear([0, steps], ticks, whole=True, tight=True)
+
+
+def lines(title: str, y_name: str, steps: int, curves: Sequence[Line], zero: bool = True) -> Element:
+    canvas = Canvas(title, HALF)
+    canvas.legend((curve.label, curve.pen) for curve in curves)
+    y = linear([*(curve.y for curve in curves), *([0] if zero else [])], 6)
+    plot = Plot(canvas, _time(steps), y, 220, LEFT, HALF - RIGHT)
+    for curve in reversed(curves):
+        plot.line(curve.x, curve.y, curve.pen, curve.label)
+    plot.label_y(y_name)
+    plot.label_x(TIME)
+    return canvas.svg()
+
+
+def stack(title: str, y_name: str, at: np.ndarray, bands: Sequence[tuple[str, np.ndarray, Pen]]) -> Element:
+    """Percentages that add up to 100 in each window between `at`."""
+    canvas = Canvas(title, FULL)
+    canvas.legend(((label, pen) for label, _, pen in bands), thickness=10)
+    plot = Plot(canvas, _time(int(at[-1]), 10), linear([0, 100]), 240, LEFT, FULL - RIGHT)
+    x = at.repeat(2)[1:-1]
+    low = np.zeros(len(x))
+    for label, shares, pen in bands:
+        high = low + np.nan_to_num(shares).repeat(2)
+        plot.area(x, low, high, pen.colour, label)
+        low = high
+    plot.label_y(y_name)
+    plot.label_x(TIME)
+    return canvas.svg()
+
+
+def strips(title: str, y_name: str, steps: int, columns: Sequence[tuple[Line, Sequence[Line]]]) -> Element:
+    """A column is a shaded truth and the lines to hold against it, each in a strip of its own."""
+    canvas = Canvas(title, FULL)
+    canvas.legend([("true share", Pen(PALE))], thickness=10)
+    top, width = canvas.bottom, FULL / len(columns)
+    for i, (truth, estimates) in enumerate(columns):
+        canvas.bottom = top
+        y = linear([0, truth.y, *(np.minimum(line.y, 100) for line in estimates)], 2)
+        left, right = i * width + LEFT, (i + 1) * width - RIGHT
+        for line in estimates:
+            name = f"{line.label}: {truth.label}"
+            canvas.text(name, left, canvas.bottom + 8, int((right - left) / LETTER), fill=INK)
+            canvas.bottom += 16
+            plot = Plot(canvas, _time(steps, 12 // len(columns)), y, 64, left, right)
+            plot.area(truth.x, np.zeros(len(truth.x)), truth.y, truth.pen.colour, "true share")
+            plot.line(line.x, line.y.clip(0, 100), line.pen, line.label, thickness=1.4)
+            canvas.bottom = plot.bottom + 14
+        plot.label_x(TIME)
+    plot.label_y(y_name, top)
+    return canvas.svg()
+
+
+def dots(
+    title: str, x_name: str, y_name: str, points: Sequence[Dot], key: Sequence[tuple[str, Pen]]
+) -> Element:
+    """Over a logarithmic x axis, with a whisker of `spread` each way."""
+    canvas = Canvas(title, HALF)
+    canvas.legend(((label, Pen(pen.colour)) for label, pen in key), thickness=8)
+    y = linear([point.y + side * (point.spread + 0.1) for point in points for side in (-1, 1)], 6)
+    plot = Plot(canvas, logarithmic([point.x for point in points]), y, 220, LEFT, HALF - RIGHT)
+    for point in reversed(points):
+        whisker = np.array([point.y - point.spread, point.y + point.spread])
+        plot.line(np.full(2, point.x), whisker, Pen(point.pen.colour), point.label, thickness=1.2)
+        x, level = plot.at(point.x, point.y)
+        hover = f"{point.label}: {point.y:.2f}, at {point.x:.3g}"
+        canvas.add("circle", hover, cx=x, cy=level, r=5.5, fill=point.pen.colour, stroke="#fff")
+    plot.label_y(y_name)
+    plot.label_x(x_name)
+    return canvas.svg()
+
+
+def matrix(
+    title: str,
+    names: tuple[str, str],
+    rows: Sequence[str],
+    columns: Sequence[str],
+    cells: Sequence[Sequence[str]],
+    shades: np.ndarray,
+    width: float = HALF,
+) -> Element:
+    """`names` says what the rows and the columns are. Shades run from −1, red, through white to 1, blue."""
+    canvas = Canvas(title, width)
+    letters = min(int(width / 28), max(map(len, rows)))
+    left, top, high = MARGIN + 24 + letters * LETTER, canvas.bottom + 2, 24
+    wide = min(90, (width - left - MARGIN) / len(columns))
+    for i, row in enumerate(rows):
+        y = top + i * high
+        canvas.text(row, left - 7, y + 16, letters, text_anchor="end", fill=INK)
+        for j, (cell, shade) in enumerate(zip(cells[i], np.nan_to_num(shades[i]).clip(-1, 1), strict=True)):
+            tint = (round(247 + abs(shade) * (part - 247)) for part in (BLUE if shade > 0 else RED))
+            fill = "#" + bytes(tint).hex()
+            canvas.add("rect", x=left + j * wide, y=y, width=wide - 1, height=high - 1, fill=fill)
+            if cell:
+                ink = "#fff" if abs(shade) > 0.75 else INK
+                canvas.text(cell, left + (j + 0.5) * wide, y + 16, text_anchor="middle", fill=ink)
+    bottom = top + len(rows) * high
+    canvas.text(names[0], -(top + bottom) / 2, MARGIN + 7, transform="rotate(-90)", text_anchor="middle")
+    for j, column in enumerate(columns):
+        place = f"translate({left + (j + 0.5) * wide + 4:.1f} {bottom + 11:g}) rotate(-45)"
+        canvas.text(column, 0, 0, 18, transform=place, text_anchor="end", fill=INK)
+    canvas.bottom = bottom + 30 + 0.71 * LETTER * min(18, max(map(len, columns)))
+    canvas.text(names[1], left + wide * len(columns) / 2, canvas.bottom - 2, text_anchor="middle")
+    return canvas.svg()

@@ -1,0 +1,156 @@
+"""What an operator can learn from one run without labels."""
+
+import heapq
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from ofu.report import charts, curves
+from ofu.report.canvas import COLOURS, INK, PALE, Pen
+from ofu.report.charts import Line
+from ofu.report.figures import Figure
+from ofu.report.logs import read_metrics
+from ofu.report.markup import counted, folded, note, table, tag
+from ofu.report.runs import Run
+
+WINDOWS, WINDOW_IMAGES, POINTS = 60, 50, 150
+LISTED, LISTED_FILES = 10, 500
+SIGNALS = {
+    "label_shift": (
+        "Label shift",
+        "Distance from the training mix, 0 to 1",
+        "The share of the stream that would have to change class to give the training mix.",
+    ),
+    "image_shift": (
+        "Image shift",
+        "Distance from the source images",
+        "Chance and label shift keep it under 1. Above 1, the images themselves have changed.",
+    ),
+    "guard_suspended": (
+        "Guard",
+        "Share of batches",
+        "After a collapse the guard rolls the method back, and the frozen model answers for a while.",
+    ),
+}
+
+
+class Watch:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.log = read_metrics(run.path / "metrics.csv")  # Unthinned, or a short alarm could be missed.
+        self.rows = [row for row in run.predictions() if row.predicted >= 0]
+        self.steps = np.array([row.step for row in self.rows])
+        self.at = curves.edges(run.steps, max(1, min(WINDOWS, run.samples // WINDOW_IMAGES)))
+
+    def tiles(self) -> Element:
+        run, signals = self.run, self.run.signals
+        label_shift, image_shift, events = map(signals.get, ("label_shift", "image_shift", "guard_events"))
+        unanswered = int(run.samples - run.predicted.sum())
+        tiles = [
+            ("images", f"{run.samples:,}", False),
+            ("mean confidence", None if run.confidence is None else f"{run.confidence:.1%}", False),
+            ("label shift now", None if label_shift is None else f"{label_shift:.2f}", False),
+            (
+                "image shift now",
+                None if image_shift is None else f"{image_shift:.2f}",
+                (image_shift or 0) > 1,
+            ),
+            ("guard events", None if events is None else f"{events:,.0f}", bool(events)),
+            ("skipped files", f"{len(run.skipped_files):,}", bool(run.skipped_files)),
+            ("outputs that were NaN", f"{unanswered:,}" if unanswered else None, True),
+        ]
+        boxes = (
+            tag("div", tag("b", value), name, class_="alarm" if alarm else None)
+            for name, value, alarm in tiles
+            if value is not None
+        )
+        return tag("div", *boxes, class_="tiles")
+
+    def findings(self) -> list[str]:
+        found = []
+        if "image_shift" in self.log and len(over := self.log["step"][self.log["image_shift"] > 1]):
+            found.append(
+                f"The images differed from the source at {len(over):,} of {len(self.log['step']):,} logged "
+                f"batches, first at batch {over[0]:,.0f} and last at batch {over[-1]:,.0f}."
+            )
+        if "guard_events" in self.log:
+            events = np.fmax.accumulate(np.r_[0, self.log["guard_events"]])
+            if len(alarms := self.log["step"][np.diff(events) > 0]):
+                listed = "; ".join(f"{step:,.0f}" for step in alarms[:LISTED])
+                more = " and later" if len(alarms) > LISTED else ""
+                found.append(f"The guard rolled the method back at batch {listed}{more}.")
+        if self.run.signals.get("guard_suspended"):
+            found.append("The method was suspended at the end of the run, with the frozen model answering.")
+        if self.run.predicted.any() and not self.rows:
+            found.append("predictions.csv is missing or unreadable, so the class mix is not drawn.")
+        return found
+
+    def figures(self) -> Iterator[Figure]:
+        if self.rows:
+            yield self._mix()
+            yield self._confidence()
+        at = curves.edges(self.run.steps, POINTS)
+        for key, (title, y_name, caption) in SIGNALS.items():
+            if key not in self.log or (key == "guard_suspended" and not np.nanmax(self.log[key])):
+                continue
+            label = "frozen model answering" if key == "guard_suspended" else key
+            means = curves.window_means(self.log["step"], self.log[key], at)
+            drawn = [Line(label, curves.middles(at), means, Pen(COLOURS[0]))]
+            if key == "image_shift":
+                drawn.append(Line("threshold", at[[0, -1]], np.ones(2), Pen(INK, "2 3")))
+            yield Figure(key.replace("_", "-"), charts.lines(title, y_name, self.run.steps, drawn), caption)
+
+    def _mix(self) -> Figure:
+        classes, predicted = self.run.classes, np.array([row.predicted for row in self.rows])
+        counts = np.bincount(predicted)
+        top = [k for k in np.argsort(-counts, kind="stable")[: len(COLOURS)] if counts[k]]
+        members = [(classes[k], predicted == k, Pen(c)) for k, c in zip(top, COLOURS, strict=False)]
+        if rest := np.count_nonzero(counts) - len(top):
+            members.append((counted(rest, "other class"), ~np.isin(predicted, top), Pen(PALE)))
+        bands = [
+            (name, curves.window_means(self.steps, 100.0 * own, self.at), pen) for name, own, pen in members
+        ]
+        svg = charts.stack("Class mix over time", "Share of predictions, %", self.at, bands)
+        return Figure("mix", svg, "The predicted classes, with the commonest at the bottom.")
+
+    def _confidence(self) -> Figure:
+        means = curves.window_means(
+            self.steps, np.array([100 * row.confidence for row in self.rows]), self.at
+        )
+        line = Line("mean top probability", curves.middles(self.at), means, Pen(COLOURS[0]))
+        svg = charts.lines("Confidence", "Confidence, %", self.run.steps, [line], zero=False)
+        caption = (
+            "A fall suggests harder images. It is no measure of accuracy: a model can be sure and wrong."
+        )
+        return Figure("confidence", svg, caption)
+
+    def tables(self) -> Element:
+        run = self.run
+        moved = np.argsort(-abs(run.prior - run.source_prior), kind="stable")[:LISTED]
+        shares = [
+            [run.classes[k], f"{run.source_prior[k]:.1%}", f"{run.prior[k]:.1%}", f"{run.predicted[k]:,.0f}"]
+            for k in moved
+        ]
+        known = (row for row in self.rows if row.confidence >= 0)
+        doubtful = [
+            [row.sample, f"{row.step:,}", run.classes[row.predicted], f"{row.confidence:.1%}"]
+            for row in heapq.nsmallest(LISTED, known, key=lambda row: row.confidence)
+        ]
+        parts = [
+            ("Classes that have moved most", ["Class", "In training", "Estimate now", "Predicted"], shares),
+            ("Least confident images", ["Image", "Batch", "Prediction", "Confidence"], doubtful),
+        ]
+        boxes = (tag("div", tag("h3", title), table(heading, rows)) for title, heading, rows in parts if rows)
+        return tag("div", *boxes, class_="grid")
+
+    def skipped(self) -> Element | None:
+        names = self.run.skipped_files
+        if not names:
+            return None
+        return folded(
+            f"{counted(len(names), 'file')} could not be read",
+            tag("ul", *(tag("li", name) for name in names[:LISTED_FILES])),
+            note("summary.json names the rest.") if len(names) > LISTED_FILES else None,
+            unfolded=len(names) <= LISTED,
+        )
