@@ -34,7 +34,7 @@ class Descent(Adapter):
 
     def __init__(self, lr: float) -> None:
         check_number("lr", lr)
-        self.lr = lr
+        self.lr, self.announced = lr, False
 
     def choose(self, model: nn.Module) -> dict[str, nn.Parameter]:
         """The parameters to update, by name."""
@@ -48,6 +48,11 @@ class Descent(Adapter):
         fused = all(parameter.ndim == 1 for parameter in self.parameters)
         self.optimiser = torch.optim.Adam(self.parameters, self.lr, fused=fused, foreach=not fused)
         self.loss: Tensor | None = None
+        if not self.announced:  # A reset starts the method again, on the same parameters.
+            self._announce(model, chosen)
+            self.announced = True
+
+    def _announce(self, model: nn.Module, chosen: dict[str, nn.Parameter]) -> None:
         owners = {name.rpartition(".")[0] for name in chosen}
         kinds = Counter(type(model.get_submodule(owner)).__name__ for owner in owners)
         log.info(
