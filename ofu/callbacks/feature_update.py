@@ -96,7 +96,7 @@ class FeatureUpdate(Adapter):
                 context.descend(optimiser, self.loss_on(x, context.draw("objective", i)))
         return own_weights(self.objective)
 
-    def loss_on(self, x: Tensor, draw: torch.Generator) -> Tensor:
+    def loss_on(self, x: Tensor, draw: torch.Generator, *columns: Tensor) -> Tensor:
         context = self.context
         with torch.no_grad():
             inputs, targets = self.objective.pose(x, context.normalisation, draw)
@@ -113,7 +113,8 @@ class FeatureUpdate(Adapter):
             self._update(images)
             step.notes[FEATURES_MOVED] = True
 
-    def _update(self, images: Tensor) -> None:
+    def _update(self, images: Tensor, *columns: Tensor) -> None:
+        """`columns` hold a row for each image, which a subclass's `loss_on` gets with its minibatch."""
         context, losses = self.context, []
         minibatches = -(-len(images) // self.batch_size)
         with modes_restored(context.network.model):
@@ -126,7 +127,8 @@ class FeatureUpdate(Adapter):
             for epoch in range(self.epochs):
                 draw = context.draw("feature update", epoch)
                 for index in torch.randperm(len(images), generator=draw).tensor_split(minibatches):
-                    loss = self.loss_on(images[index.to(images.device, non_blocking=True)], draw)
+                    rows = index.to(images.device, non_blocking=True)
+                    loss = self.loss_on(images[rows], draw, *(column[rows] for column in columns))
                     context.descend(self.optimiser, loss)
                     self.objective.follow(context.network)
                     losses.append(loss.detach())

@@ -13,6 +13,7 @@ from ofu import storage
 from ofu.cli.adapt_config import RECORDER_KEYS, method_keywords, register
 from ofu.cli.adapt_stream import check_stream, make_stream, protocol_of
 from ofu.cli.deployment import Deployment
+from ofu.cli.ensemble import ensemble_of
 from ofu.cli.outputs import check_out, clear_out, logging_to, make_trainer, write_json
 from ofu.cli.program import Config, given, in_sweep, launch, overridden
 from ofu.cli.table import closing_table
@@ -127,6 +128,7 @@ def _engine(config: Config, deployment: Deployment, trainer: Trainer) -> Engine:
         "check_finite": device.type == "cpu",
         "ssl_weights": trained.ssl_weights.get(config["ssl"]["name"]),
     }
+    keywords |= ensemble_of(config["method"], trained)
     if deployment.data_name is not None:
         keywords["val"] = lambda: SourceImages(deployment.splits.val, trained.normalisation, device)
         keywords["train"] = lambda: SourceImages(deployment.splits.train, trained.normalisation, device)

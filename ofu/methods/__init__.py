@@ -15,7 +15,7 @@ from ofu.engine.method import Method
 from ofu.engine.setup import Setup
 from ofu.errors import OfuError, check_choice
 from ofu.maths.estimator import Estimator
-from ofu.methods import auto, label_shift, open_world
+from ofu.methods import auto, label_shift, open_world, self_training
 from ofu.methods.label_shift import Recipe
 from ofu.nn.objectives import OBJECTIVES
 from ofu.options import Options
@@ -23,7 +23,7 @@ from ofu.options import Options
 log = logging.getLogger(__name__)
 
 DEFAULT = "auto"
-RECIPES: dict[str, Recipe] = {**label_shift.RECIPES, **open_world.RECIPES, **auto.RECIPES}
+RECIPES: dict[str, Recipe] = label_shift.RECIPES | open_world.RECIPES | auto.RECIPES | self_training.RECIPES
 Choice = str | Estimator | Sequence[Adapter]
 
 SHARED_EXAMPLES: list[tuple[str, dict[str, Any]]] = [("fth", {"ssl": name}) for name in OBJECTIVES]
