@@ -43,7 +43,8 @@ GRADIENTS = {"surrogate": surrogate_gradient, "differences": difference_gradient
 class ROGD(Estimator):
     """p ← Π(p − η ∇ Σ_k s_k e_k(p)), e_k being the held-out error on class k of the model reweighted by p.
 
-    η is `lr`, or else √(2 / horizon) / `lipschitz`. No class falls under 0.1/K.
+    η is `lr`, or else √(2 / horizon) / `lipschitz`, a bound to which longer gradients are cut. No class
+    falls under 0.1/K.
     """
 
     uses_examples = True
@@ -71,4 +72,6 @@ class ROGD(Estimator):
     def update(self, evidence: Evidence) -> None:
         weights = (evidence.estimate / self.counts).float()[self.labels]
         gradient = self.gradient(self.marginal.float(), self.ratios, self.labels, weights)
+        # Only the part along the simplex moves p, so only that counts toward the bound.
+        gradient = gradient * (self.lipschitz / (gradient - gradient.mean()).norm()).clamp_max(1)
         self.marginal = project(self.marginal - self.rate * gradient, floor=0.1 / len(gradient))
