@@ -24,7 +24,14 @@ TRAINER_KEYS = dict.fromkeys(name for name in defaults_of(Trainer.__init__) if n
 
 
 def check_out(config: Config, files: Sequence[str], checkpoint: str) -> bool:
-    """Whether there is a run to resume. Refuses to write over results unless asked to."""
+    """Whether there is a run to resume. Refuses to write over results unless asked to.
+
+    A missing W&B login is refused here too, before an earlier run's files are cleared.
+    """
+    if config["logger"]["name"] == "wandb":
+        from ofu.cli.wandb_run import check_login
+
+        check_login(config["logger"])
     out = Path(config["out"])
     present = [name for name in files if (out / name).exists()]
     if config["resume"] and checkpoint in present:

@@ -15,7 +15,8 @@ from ofu.errors import OfuError
 from ofu.report.logs import Columns, Prediction, read_metrics, read_predictions
 from ofu.storage import check_stamp
 
-RUN_FILES = {"summary.json", "predictions.csv", "adapter.ckpt", "error.txt"}
+RUN_FILES = {"summary.json", "predictions.csv", "adapter.ckpt", "error.txt", "job.json"}
+TRAINING_FILES = {"model.ckpt", "last.ckpt"}
 CURVE_ROWS = 1000
 PARTS = ("ssl", "ods")
 
@@ -112,7 +113,7 @@ def _protocol(summary: Mapping[str, Any]) -> dict[str, Any]:
         "labels": summary.get("error") is not None,
         "classes": len(summary["classes"]),
         "device": summary["device"].partition(":")[0],
-        "precision": summary["precision"],
+        "precision": str(summary["precision"]),
     }
     if settings["corruption"]["name"] == "none":
         settings["corruption"] = {"name": "none"}
@@ -138,7 +139,9 @@ def find_runs(folders: Iterable[str | Path]) -> tuple[list[Run], list[Problem]]:
                 continue
             seen.add(path.resolve())
             below[:] = sorted(child for child in below if not child.startswith("."))
-            if RUN_FILES.isdisjoint(files):
+            if RUN_FILES.isdisjoint(files) or (
+                TRAINING_FILES.intersection(files) and "summary.json" not in files
+            ):
                 continue
             try:
                 runs.append(_read(path, files))
