@@ -12,6 +12,12 @@ class OfuWarning(UserWarning):
     """Something that the user should know about, while the run goes on."""
 
 
+def first_line(error: BaseException) -> str:
+    """Another library's message, cut to fit into one of ours."""
+    line = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    return line if line.endswith(".") else f"{line}."
+
+
 def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     """Refuse a value that is not one of `choices`, suggesting the nearest one."""
     if isinstance(value, str) and value in choices:

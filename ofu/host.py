@@ -1,32 +1,38 @@
 """Adaptation inside someone else's LightningModule and Trainer, through public hooks alone."""
 
+import copy
+import functools
+import logging
+import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from ofu.engine.adapter import Adapter
-from ofu.engine.engine import Engine, Prediction, fits
+from ofu.engine.engine import Engine
 from ofu.engine.examples import inputs_of
-from ofu.engine.method import Method
+from ofu.engine.intercept import Interception
 from ofu.engine.precision import Precision
+from ofu.engine.saving import fits
+from ofu.engine.screening import ModelFailed
+from ofu.engine.state import set_weights, weights_of
 from ofu.errors import OfuError, check_choice, check_number
 from ofu.methods import DEFAULT, Choice, make_method
-from ofu.nn.network import Output, logits_in
+from ofu.options import defaults_of
 
+log = logging.getLogger(__name__)
 STAGES = ("test", "predict")
 
 
 class Adaptation(Callback):
     """Runs the Trainer's `Adapter` callbacks in `test` and `predict`, and holds their state and shared keywords.
 
-    The host's own step runs unchanged: the output of its last linear layer is replaced by the adapted logits.
-    `network` names the submodule that maps images to scores, if the LightningModule has no `forward`; `inputs`
-    picks those images out of a batch. With `restore`, the host gets its weights back after each run.
-    Signals go to the Trainer's loggers every `log_every` batches.
+    The host's own step runs unchanged, and gets the adapted logits from its classifier. `network` is that
+    classifier, or its name in the host; by default it is the host, or its one submodule if it has no `forward`.
+    `inputs` gives the classifier's input for a batch, where ofu cannot see it. With `restore`, the host gets
+    its weights back after each run. Signals go to the Trainer's loggers every `log_every` batches.
     """
 
     drives_adapters = True
@@ -34,44 +40,63 @@ class Adaptation(Callback):
     def __init__(
         self,
         *,
-        network: str | None = None,
+        network: str | nn.Module | None = None,
         inputs: Callable[[Any], Tensor] = inputs_of,
         restore: bool = False,
         log_every: int = 10,
         **keywords: Any,
     ) -> None:
         check_number("log_every", log_every, 1, whole=True)
+        if not callable(inputs):
+            raise OfuError(f"inputs must be a function from a batch to its images, not {inputs!r}.")
         self.network, self.inputs, self.restore, self.log_every = network, inputs, restore, log_every
         self.method, self.shared = make_method([], keywords)
         self.engine: Engine | None = None
         self._saved: dict[str, Any] | None = None
-        self._loaded = False
-        self._hooks = ExitStack()
-        self._busy = False
-        self._forget_batch()
+        """The state between runs."""
+        self._from_checkpoint = self._running = False
+        self._modes: list[tuple[nn.Module, bool]] = []
+        self._step: Interception | None = None
 
     @property
     def prior(self) -> Tensor:
         """The current estimate of the label marginal."""
-        return self._started().prior.float()
+        return self._started().prior.float().clone()
 
     @property
     def signals(self) -> dict[str, float]:
+        """What can be watched without labels."""
         return self._started().signals()
 
     def export(self) -> nn.Module:
-        """A plain copy of the host's network that predicts as the method now does."""
-        if self.restore:
-            raise OfuError(
-                "With restore=True the adapted weights are gone from the host, so nothing can be exported."
-            )
-        return self._started().export()
+        """A plain copy of the host's classifier that predicts as the method now does."""
+        engine = self._started()
+        if self._saved is None:
+            return engine.export()
+        if not fits(self._saved, weights_of(engine.model)):
+            raise OfuError("Cannot export: the host has been given other weights since it was adapted.")
+        held = {name: t.clone() for name, t in weights_of(engine.model).items() if name in engine.initial}
+        try:
+            set_weights(engine.model, self._saved["weights"])
+            return engine.export()
+        finally:
+            set_weights(engine.model, held)
 
     def reset(self) -> None:
-        """Give the host its weights back and start anew."""
-        if self.engine is not None:
-            self.engine.restore_weights()
+        """Give the host its weights back and start anew. It may be called between the batches of a run."""
+        engine, saved = self.engine, self._saved
+        if engine is not None and self._running:
+            engine.reset()
+            return
+        if engine is not None and saved is not None and fits(saved, weights_of(engine.model)):
+            engine.restore_weights()
+        self._forget()
+
+    def _forget(self, *_: Any) -> None:
         self.engine = self._saved = None
+
+    # Training makes a new source model, and a checkpoint brings its own state or none.
+    on_fit_start = on_load_checkpoint = _forget
 
     def _started(self) -> Engine:
         if self.engine is None or not self.engine.started:
@@ -79,161 +104,122 @@ class Adaptation(Callback):
         return self.engine
 
     def state_dict(self) -> dict[str, Any]:
-        if self._saved is None and self.engine is not None:
-            return self.engine.state_dict()
-        return self._saved or {}
+        return self.engine.state_dict() if self.engine and self._running else self._saved or {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved, self._loaded = state_dict or None, True
+        self.engine, self._saved, self._from_checkpoint = None, state_dict or None, True
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage in STAGES and trainer.world_size > 1:
+        if stage not in STAGES:
+            return
+        if trainer.world_size > 1:
             raise OfuError(
                 "ofu adapts on one device: DDP would split the stream among models that drift apart. Set devices=1."
             )
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.engine = self._saved = None  # Training makes a new source model.
+        # Lightning is about to call eval(), and undoes that only after a run that ends well.
+        self._modes = [(module, module.training) for module in pl_module.modules()]
 
     def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        model = self._network_of(pl_module)
-        saved, loaded, self._loaded = self._saved, self._loaded, False
-        if saved is not None and not loaded and not (saved["started"] and fits(saved, model.state_dict())):
-            saved = None  # The host has been given other weights since the last run.
+        model, setup, saved = self._classifier(pl_module), copy.copy(self.shared), self._saved
+        if setup.head is not None:  # It may be named as in the host or as in the classifier.
+            layer = dict(pl_module.named_modules()).get(setup.head)
+            names = [name for name, module in model.named_modules() if module is layer]
+            setup.head = names[0] if names else setup.head
+        if saved is not None and not self._from_checkpoint and not fits(saved, weights_of(model)):
+            log.info("The host has other weights than in the last run, so adaptation starts anew.")
+            saved = None
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         adapters = [callback for callback in callbacks if isinstance(callback, Adapter)]
-        method: Method = self.method if adapters == self.method.adapters else make_method(adapters, {})[0]
+        if self.method.adapters and not adapters:
+            raise OfuError("The Trainer needs the whole list that ofu.make_callbacks returns.")
+        method = self.method if adapters == self.method.adapters else make_method(adapters, {})[0]
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        engine = Engine(model, method, self.shared, Precision(trainer.precision, pl_module.device, scaler))
+        self.engine = None
+        engine = Engine(model, method, setup, Precision(trainer.precision, pl_module.device, scaler))
         if saved is not None:
             engine.load_state_dict(saved)
-        if not engine.started:
-            engine.start_from_source()
-        self.engine, self._saved = engine, None
+        try:
+            if not engine.started:
+                engine.start_from_source()
+        except ModelFailed as error:
+            raise OfuError(f"{error} If the classifier is a submodule, name it with network=.") from error
+        self.engine, self._saved, self._from_checkpoint, self._running = engine, None, False, True
+        self._logged = engine.context.clock if engine.started else 0
+        self._verified: set[int] = set()
 
-    def _network_of(self, host: LightningModule) -> nn.Module:
+    def _classifier(self, host: LightningModule) -> nn.Module:
+        if isinstance(self.network, nn.Module):
+            return self.network
         if self.network is not None:
             check_choice("network", self.network, [name for name, _ in host.named_modules()])
             return host.get_submodule(self.network)
-        if type(host).forward is not LightningModule.forward:
+        # By name, since pytorch_lightning's LightningModule is another class.
+        if getattr(host.forward, "__qualname__", "") != LightningModule.forward.__qualname__:
             return host
         children = [child for child in host.children() if next(child.parameters(), None) is not None]
         if len(children) != 1:
-            raise OfuError(
-                "The LightningModule has no forward. Add one, or name the classifier with network=."
-            )
-        if self.shared.head is not None:
-            name = next(name for name, child in host.named_children() if child is children[0])
-            self.shared.head = self.shared.head.removeprefix(f"{name}.")
+            raise OfuError("The LightningModule has no forward. Add one, or give its classifier as network=.")
         return children[0]
 
-    def _forget_batch(self) -> None:
-        self._hooks.close()
-        self._batch: Any = None
-        self._x: Tensor | None = None
-        self._first: tuple[Tensor, Prediction] | None = None
-
     def _before_batch(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        """Hooks are on the host only while its step runs."""
-        engine = self.engine
-        assert engine is not None
-        self._batch = batch
-        if not engine.started:
-            engine.predict(self.inputs(batch), keep_graph=False)
-        engine.open()
-        network = engine.context.network
-        last = network.model if network.head_name is None else network.head
-        self._hooks.enter_context(network.model.register_forward_pre_hook(self._note_input))
-        self._hooks.enter_context(last.register_forward_hook(self._replace_output))
+        assert self.engine is not None
+        self._step = Interception(
+            self.engine, lambda: self.inputs(batch), dataloader_idx not in self._verified
+        )
 
-    def _note_input(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        if not self._busy and arguments and isinstance(arguments[0], Tensor):
-            self._x = arguments[0]
-
-    def _replace_output(self, module: nn.Module, arguments: tuple[Any, ...], output: Any) -> Tensor | None:
-        if self._busy:
-            return None
-        logits = logits_in(output)
-        if logits is not output or logits is None:
-            raise OfuError(
-                "The network has no last linear layer and returns no plain tensor. Name its head with head=."
-            )
-        if self._first is None:
-            self._busy = True
-            try:
-                self._first = logits, self._predict(arguments[0], logits)
-            finally:
-                self._busy = False
-        elif not _close(self._first[0], logits):
-            raise OfuError(
-                "The host calls its head twice in one batch, on different inputs. ofu adapts one pass a batch."
-            )
-        return self._first[1].logits.clone()
-
-    def _predict(self, features: Tensor, logits: Tensor) -> Prediction:
-        engine = self.engine
-        assert engine is not None
-        x = self.inputs(self._batch) if self._x is None else self._x
-        # A host that bypasses the network's forward may have changed the images; compare once to find out.
-        verify = self._x is None and engine.context.clock == 0
-        known = None
-        if not engine.alters_model and not verify:
-            with engine.working():
-                features = logits if engine.context.network.head_name is None else features
-                known = Output(features.float().clone(), logits.float().clone())
-        prediction = engine.predict(x, known)
-        if (
-            verify
-            and not prediction.skipped
-            and not engine.alters_model
-            and not _close(prediction.raw, logits)
-        ):
-            raise OfuError(
-                "The host's step changes the images before the network sees them. Give inputs=, a function that does the same."
-            )
+    def _after_batch(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        engine, step, self._step = self.engine, self._step, None
+        assert engine is not None and step is not None
+        step.close()
+        prediction = step.result()
+        if prediction.step is not None:
+            self._verified.add(dataloader_idx)
         if not engine.setup.update_first:
-            return prediction
-        engine.update(prediction)
-        return engine.predict(x, keep_graph=False)
+            engine.update(prediction)
+        if engine.context.clock % self.log_every == 0:
+            self._log(trainer, engine)
 
-    def _after_batch(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        engine, first = self.engine, self._first
-        assert engine is not None
-        self._forget_batch()
-        if first is None:
-            raise OfuError(
-                "The host's step never called the network's head, so nothing was adapted. Set network= or head=."
-            )
-        if not engine.setup.update_first:
-            engine.update(first[1])
-        if first[1].step is not None and engine.context.clock % self.log_every == 0 and trainer.loggers:
+    def _log(self, trainer: Trainer, engine: Engine) -> None:
+        if trainer.loggers and engine.context.clock != self._logged:
+            self._logged = engine.context.clock
             signals = engine.signals() | marginal_signals("prior", engine.prior)
             for logger in trainer.loggers:
-                logger.log_metrics(
-                    {f"ofu/{name}": value for name, value in signals.items()}, engine.context.clock
-                )
+                logger.log_metrics({f"ofu/{name}": value for name, value in signals.items()}, self._logged)
 
     def _finish(self, trainer: Trainer, *_: Any) -> None:
-        self._forget_batch()
-        if self.engine is None or self._saved is not None:
+        if self._step is not None:
+            self._step.close()
+        engine, running, self._step, self._running = self.engine, self._running, None, False
+        if engine is None or not running or not engine.started:
             return
-        self.engine.close()
-        self._saved = self.engine.state_dict()
+        engine.close()
+        self._saved = engine.state_dict()
         if self.restore:
-            self.engine.restore_weights()
+            engine.restore_weights()
+        engine.signals()  # This reports skipped rows that were counted on the device.
+        self._log(trainer, engine)
         for logger in trainer.loggers:
             logger.save()
 
     on_test_start = on_predict_start = _start
     on_test_batch_start = on_predict_batch_start = _before_batch
     on_test_batch_end = on_predict_batch_end = _after_batch
-    on_test_end = on_predict_end = on_exception = _finish
+    on_test_end = on_predict_end = _finish
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        modes, self._modes = self._modes, []
+        try:
+            self._finish(trainer)
+        finally:
+            for module, training in modes:
+                module.training = training
 
-def _close(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and torch.allclose(a.float(), b.float(), rtol=0.02, atol=0.01, equal_nan=True)
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._modes = []
 
 
 def marginal_signals(name: str, marginal: Tensor) -> dict[str, float]:
@@ -241,11 +227,37 @@ def marginal_signals(name: str, marginal: Tensor) -> dict[str, float]:
     return {f"{name}/{k}": share for k, share in enumerate(marginal[:100].tolist())}
 
 
+@functools.cache
+def _for_both_lightnings(kind: type) -> type:
+    """A `pytorch_lightning` Trainer takes only subclasses of its own Callback."""
+    from pytorch_lightning import Callback as Other
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _blank, (kind,), vars(self)
+
+    if issubclass(kind, Other):
+        return kind
+    return type(kind.__name__, (kind, Other), {"__reduce_ex__": reduce, "__module__": kind.__module__})
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(_for_both_lightnings(kind))
+
+
 def make_callbacks(method: Choice = DEFAULT, **keywords: Any) -> list[Callback]:
-    """The callbacks that adapt a Trainer's model in `test` and `predict`: an `Adaptation`, then the adapters."""
-    own = {
-        name: keywords.pop(name) for name in ("network", "inputs", "restore", "log_every") if name in keywords
-    }
-    adaptation = Adaptation(**own)
+    """The callbacks that adapt a Trainer's model in `test` and `predict`: an `Adaptation`, then the adapters.
+
+    The keywords are those of `Adaptation` and of `Online`, but `precision` and `device` are the Trainer's.
+    """
+    for name in ("precision", "device"):
+        if name in keywords:
+            raise OfuError(f"make_callbacks takes no {name}: it uses the Trainer's.")
+    adaptation = Adaptation(
+        **{name: keywords.pop(name) for name in defaults_of(Adaptation) if name in keywords}
+    )
     adaptation.method, adaptation.shared = make_method(method, keywords)
-    return [adaptation, *adaptation.method.adapters]
+    callbacks: list[Callback] = [adaptation, *adaptation.method.adapters]
+    if "pytorch_lightning" in sys.modules:
+        for callback in callbacks:
+            callback.__class__ = _for_both_lightnings(type(callback))
+    return callbacks

@@ -1,7 +1,5 @@
 """Adaptation in plain PyTorch."""
 
-import copy
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +10,12 @@ from ofu import storage
 from ofu.engine.engine import Engine
 from ofu.engine.examples import inputs_of
 from ofu.engine.precision import WEIGHTS, Precision
-from ofu.errors import OfuError
+from ofu.errors import OfuError, first_line
 from ofu.methods import DEFAULT, RECIPES, Choice, make_method
+from ofu.nn.network import copy_of, device_of
 from ofu.nn.weights import save_weights
+
+WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 class Online:
@@ -30,13 +31,12 @@ class Online:
     2
 
     `method` is a name, an `Estimator` to reweight by, or a list of adapters. The keywords are listed in
-    docs/python.md. The work is done on the model's device.
+    docs/python.md. The work is done on `device`, by default the model's. `channels_last` is tried where it
+    is true, and by default on CUDA.
     """
 
-    def __init__(
-        self, model: nn.Module, method: Choice = DEFAULT, *, precision: str | int = "32-true", **keywords: Any
-    ):
-        self._engine = _engine(model, method, precision, keywords)
+    def __init__(self, model: nn.Module, method: Choice = DEFAULT, **keywords: Any) -> None:
+        self._engine = _engine(model, method, **keywords)
         self._engine.start_from_source()
 
     def __call__(self, x: Any) -> Tensor:
@@ -57,17 +57,21 @@ class Online:
         """The current estimate of the label marginal, shape (K,)."""
         engine = self._engine
         if engine.started:
-            return engine.prior.float()
+            return engine.prior.to(torch.float32, copy=True)
         if engine.setup.prior is not None:
-            return engine.setup.prior.float()
-        linear = [
-            m
-            for n, m in self.model.named_modules()
-            if isinstance(m, nn.Linear) and engine.setup.head in (n, None)
-        ]
-        if not linear:
-            raise OfuError("The number of classes is not known before the first batch.")
-        return torch.full((linear[-1].out_features,), 1 / linear[-1].out_features)
+            return engine.setup.prior.to(engine.precision.device, torch.float32)
+        classes = self._classes()
+        return torch.full((classes,), 1 / classes, device=engine.precision.device)
+
+    def _classes(self) -> int:
+        """Before the first batch, from the source data if there is any, else from the model's layers."""
+        engine = self._engine
+        if engine.source.has("source"):
+            return engine.survey_on("source").classes
+        for name, layer in reversed(list(self.model.named_modules())):
+            if isinstance(layer, nn.Linear) and engine.setup.head in (name, None):
+                return layer.out_features
+        raise OfuError("The number of classes is not known before the first batch. Give source_prior=.")
 
     @property
     def signals(self) -> dict[str, float]:
@@ -79,9 +83,11 @@ class Online:
         self._engine.reset()
 
     def state_dict(self) -> dict[str, Any]:
+        """A snapshot, of tensors and plain values only."""
         return self._engine.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back or forward to a snapshot. One that is refused changes nothing."""
         self._engine.load_state_dict(state)
 
     def save(self, path: str | Path) -> None:
@@ -98,16 +104,19 @@ class Online:
         """
         state = storage.read(path)
         storage.check_stamp(state, "adapter", path)
-        saved = dict(state["identity"])
-        name = saved.pop("method")
+        saved = dict(state.get("identity", {}))
+        if (name := saved.pop("method", None)) is None:
+            raise OfuError(f"{path} is damaged: it names no method.")
         if method is None and name not in RECIPES:
             raise OfuError(f"{path} was saved with your own method {name}. Pass it again as method=.")
         if isinstance(method, str) and method != name:
             saved = {}  # Loading then names the method as the difference.
-        keywords = {**saved, **keywords}
-        precision = keywords.pop("precision", state.get("precision", "32-true"))
+        for option, value in saved.items():
+            if isinstance(value, str) and value.startswith("<") and option not in keywords:
+                raise OfuError(f"{path} was saved with your own {value[1:-1]}. Pass it again as {option}=.")
+        keywords = {"precision": state.get("precision"), **saved, **keywords}
         adapter = cls.__new__(cls)
-        adapter._engine = _engine(model, name if method is None else method, precision, keywords)
+        adapter._engine = _engine(model, name if method is None else method, **keywords)
         adapter.load_state_dict(state)
         if not state["started"]:
             adapter._engine.start_from_source()
@@ -118,13 +127,22 @@ class Online:
 
         With `path`, its weights are also written there: as safetensors if so named, else as a state dict.
         """
-        model = self._engine.export() if self._engine.started else copy.deepcopy(self.model).eval()
+        if not self._engine.started and self._engine.adapters:
+            raise OfuError("Cannot export: the adapter has seen no batch yet, so nothing has been adapted.")
+        model = self._engine.export() if self._engine.started else copy_of(self.model).eval()
         if path is not None:
             save_weights(model, path)
         return model
 
 
-def _engine(model: nn.Module, method: Choice, precision: str | int, keywords: dict[str, Any]) -> Engine:
+def _engine(
+    model: nn.Module,
+    method: Choice,
+    precision: str | int | None = None,
+    device: torch.device | str | None = None,
+    channels_last: bool | None = None,
+    **keywords: Any,
+) -> Engine:
     if not isinstance(model, nn.Module):
         raise OfuError(
             "model must be a torch.nn.Module. For another system's logits, pass torch.nn.Identity()."
@@ -134,8 +152,16 @@ def _engine(model: nn.Module, method: Choice, precision: str | int, keywords: di
             "A TorchScript model hides its layers. Pass torch.nn.Identity() and feed it the logits."
         )
     built, setup = make_method(method, keywords)
-    tensor = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0))
-    chosen = Precision(precision, tensor.device)
+    while isinstance(model, WRAPPERS) or "_orig_mod" in dict(model.named_children()):
+        (model,) = model.children()
+    try:
+        device = device_of(model) if device is None else torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise OfuError(f"Cannot use device={device!r}: {first_line(error)}") from error
+    chosen = Precision(precision or "32-true", device)
     with torch.inference_mode(False):
-        own = copy.deepcopy(model).to(dtype=WEIGHTS.get(chosen.name))
-    return Engine(own, built, setup, chosen)
+        own = copy_of(model).to(device=device, dtype=WEIGHTS.get(chosen.name))
+    own.zero_grad()
+    return Engine(
+        own, built, setup, chosen, device.type == "cuda" if channels_last is None else channels_last
+    )

@@ -1,11 +1,13 @@
 """Routing keyword options to the constructors that take them, so that a default is written only there."""
 
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from ofu.errors import OfuError, check_choice
+from ofu.errors import OfuError, check_choice, check_number
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -46,4 +48,11 @@ class Options:
 
     def check_all_used(self, method: str, also_accepted: tuple[str, ...] = ()) -> None:
         for name in self.given:
-            check_choice(f"{method} option", name, list(dict.fromkeys([*self.settings, *also_accepted])))
+            check_choice(
+                f"{method} option", name, list(dict.fromkeys([*self.settings, *also_accepted, "lr"]))
+            )
+        if self.given.get("lr") is not None and "lr" not in self.settings:
+            check_number("lr", self.given["lr"])
+            log.warning(
+                "%s has no use for lr, and runs without it. A feature update's rate is ssl_lr.", method
+            )

@@ -40,7 +40,7 @@ class Adapter(Callback):
         """Create all state afresh. The model has its source weights, is in eval mode, and has no hooks."""
 
     def install(self, undo: ExitStack) -> None:
-        """Add hooks, set modes and `requires_grad`. The engine restores the last two; `undo` gets the rest."""
+        """Add hooks, with their removal in `undo`; set modes and `requires_grad`, which are restored."""
 
     def forward(self, x: Tensor, proceed: Forward) -> Output:
         """Wrap the network's pass over a stream batch."""
@@ -73,9 +73,9 @@ class Adapter(Callback):
 
     def export(self, network: Network) -> None:
         """Change a plain copy of the current network so that it predicts as this adapter now does."""
-        if type(self).refine is not Adapter.refine:
+        if type(self).refine is not Adapter.refine or type(self).forward is not Adapter.forward:
             raise OfuError(
-                f"{type(self).__name__} cannot be exported: its predictions are no fixed set of weights."
+                f"Cannot export: {type(self).__name__} changes predictions and does not write that into weights."
             )
 
     def state(self) -> dict[str, Any]:

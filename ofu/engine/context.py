@@ -12,7 +12,7 @@ from ofu.engine.adapter import Adapter
 from ofu.engine.precision import Precision
 from ofu.engine.setup import Setup
 from ofu.engine.source import Embedded, Source
-from ofu.engine.state import copied
+from ofu.engine.state import copied, weights_of
 from ofu.errors import OfuError
 from ofu.nn.network import Network, Output, as_input
 from ofu.seeding import generator
@@ -32,12 +32,8 @@ class Context:
         weights_digest: str,
     ) -> None:
         self.network, self.classes, self.adapters = network, classes, adapters
-        self.setup, self.source, self.precision, self.weights_digest = (
-            setup,
-            source,
-            precision,
-            weights_digest,
-        )
+        self.setup, self.source, self.precision = setup, source, precision
+        self.weights_digest = weights_digest
         self.device, self.normalisation, self.horizon = precision.device, setup.normalisation, setup.horizon
         self.clock = 0
         """Batches learnt from before the current one."""
@@ -53,7 +49,7 @@ class Context:
         """A forward pass at the chosen precision, with float32 results."""
         network = network or self.network
         with self.precision.autocast():
-            features, logits = network(as_input(x, network.model))
+            features, logits = network(as_input(x, network.model).clone())  # It may work in place.
         return Output(features.float(), logits.float())
 
     def descend(self, optimiser: Optimizer, loss: Tensor) -> None:
@@ -119,9 +115,9 @@ class Context:
 
     def snapshot(self, adapters: Sequence[Adapter]) -> dict[str, Any]:
         """The network's weights and these adapters' states, for `restore`."""
-        return {"weights": copied(self.network.model.state_dict()), "states": [a.state() for a in adapters]}
+        return {"weights": copied(weights_of(self.network.model)), "states": [a.state() for a in adapters]}
 
     def restore(self, snapshot: dict[str, Any], adapters: Sequence[Adapter]) -> None:
-        self.network.model.load_state_dict(snapshot["weights"])
+        self.network.model.load_state_dict(snapshot["weights"], strict=False)
         for adapter, state in zip(adapters, snapshot["states"], strict=True):
             adapter.load_state(state)

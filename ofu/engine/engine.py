@@ -11,18 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from ofu import storage
+from ofu.engine import saving
 from ofu.engine.context import Context
-from ofu.engine.method import Method, check_same
-from ofu.engine.precision import Precision
-from ofu.engine.screening import check_batch, explained, finite_rows, inspect_model, spread
+from ofu.engine.method import Method
+from ofu.engine.precision import NO_GRADIENT, Precision
+from ofu.engine.rows import Mask, finite_rows, spread
+from ofu.engine.screening import Survey, check_batch, explained, survey, to_layout
 from ofu.engine.setup import Setup
-from ofu.engine.source import Source
-from ofu.engine.state import copied
+from ofu.engine.source import Source, moved
+from ofu.engine.state import copied, set_weights, weights_of
 from ofu.engine.step import Step
 from ofu.errors import OfuError, OfuWarning
 from ofu.maths.simplex import total_variation
 from ofu.nn.modes import modes_restored
-from ofu.nn.network import Forward, Network, Output
+from ofu.nn.network import Forward, HeadNeeded, Network, Output, device_of, is_compiled
 
 RECENT = 1000
 """The running mean of predictions starts to forget after this many images."""
@@ -34,66 +36,106 @@ class Prediction(NamedTuple):
     logits: Tensor
     raw: Tensor
     step: Step | None
-    skipped: int = 0
+    skipped: int | Tensor = 0
     failed: bool = False
 
 
 class Engine:
-    """Adapts `model` in place. It starts at the first chance: from source data, a saved state or a batch."""
+    """Adapts `model` in place. It starts at the first chance: from source data, a saved state or a batch.
 
-    def __init__(self, model: nn.Module, method: Method, setup: Setup, precision: Precision) -> None:
+    With `channels_last`, the model is put in that layout if a trial shows that it gives the same logits there.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        method: Method,
+        setup: Setup,
+        precision: Precision,
+        channels_last: bool = False,
+    ) -> None:
         self.model, self.method, self.setup, self.precision = model, method, setup, precision
-        self.adapters = method.adapters
-        self.source = Source(setup.val, setup.train)
+        self.adapters, self.channels_last = method.adapters, channels_last
+        self.alters_model = any(adapter.alters_model for adapter in self.adapters)
+        self.source = Source(setup.val, setup.train, setup.examples)
         self.started = False
-        self.skipped = 0
+        self.initial: dict[str, Tensor] = {}
+        """The source weights, if the method may change them."""
+        self.skipped: int | Tensor = 0
+        self._compiled, self._warned = is_compiled(model), False
         self._undo: ExitStack | None = None
         for adapter in self.adapters:
             adapter.check(model)
 
-    @property
-    def alters_model(self) -> bool:
-        return any(adapter.alters_model for adapter in self.adapters)
+    def __getstate__(self) -> dict[str, Any]:
+        self.close()
+        return self.__dict__
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """Leave whatever mode the caller is in: tensors made in inference mode could never be trained."""
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(self.precision.device.type, enabled=False),
-        ):
+        with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
+            if torch.is_autocast_enabled(self.precision.device.type):
+                stack.enter_context(torch.autocast(self.precision.device.type, enabled=False))
+            if (dtype := torch.get_default_dtype()) != torch.float32:  # As in a "bf16-true" Trainer's step.
+                stack.callback(torch.set_default_dtype, dtype)
+                torch.set_default_dtype(torch.float32)
+            self.hold_eager(stack)
             yield
+
+    def hold_eager(self, stack: ExitStack) -> None:
+        """Compiled code would ignore the hooks that are added after its first run."""
+        if self._compiled:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
 
     def start_from_source(self) -> None:
         """Start now if the method uses source data; refuse if it needs some that is missing."""
-        needs = [part for adapter in self.adapters for part in adapter.needs]
-        for part in needs:
+        parts = list(dict.fromkeys(part for adapter in self.adapters for part in adapter.needs))
+        for part in parts:
             self.source.require(part, f"The method {self.method.name}")
-        if needs and not self.started:
-            with self.working():
-                sample, _ = next(self.source.batches(needs[0], self.precision.device, size=2))
-                self._begin(*inspect_model(self.model, sample, self.setup))
+        if parts and not self.started:
+            first, *_ = [self.survey_on(part) for part in parts]
+            self.begin(first)
 
-    def _begin(self, head: str | None, classes: int, dimensions: int) -> None:
-        self.dimensions = dimensions
-        weights = self.model.state_dict()
-        self.initial = copied(weights) if self.alters_model else {}
-        network = Network(self.model, head)
-        self.context = Context(
-            network, classes, self.adapters, self.setup, self.source, self.precision, storage.digest(weights)
-        )
-        self._start_adapters()
+    def survey_on(self, part: str) -> Survey:
+        with self.working():
+            sample, _ = next(self.source.batches(part, self.precision.device, size=2))
+            check_batch(sample, None)
+            return survey(self.model, sample, self.setup, self.channels_last, " from the source data")
+
+    def start(self, x: Tensor) -> None:
+        """Start, unless that has been done, given a batch like the stream's. It may be empty."""
+        if not self.started:
+            check_batch(x, None)
+            with self.working():
+                sample = moved(x[:2].detach(), self.precision.device)
+                self.begin(survey(self.model, sample, self.setup, self.channels_last))
+
+    def begin(self, found: Survey) -> None:
+        with self.working():
+            self.survey = found
+            if found.channels_last:
+                to_layout(self.model, torch.channels_last)
+            weights = weights_of(self.model)
+            self.initial = copied(weights) if self.alters_model else {}
+            network, digest = Network(self.model, found.head), storage.digest(weights)
+            self.context = Context(
+                network, found.classes, self.adapters, self.setup, self.source, self.precision, digest
+            )
+            self._start_adapters()
         self.started = True
 
     def _start_adapters(self) -> None:
         self.context.clock = self.skipped = self.seen = 0
+        self._claim = self.method.claim()
+        self.precision.reset()
         with modes_restored(self.model):
             self.model.eval().requires_grad_(False)
             self.mean_prediction = self.context.source_prior.clone()
             for adapter in self.adapters:
                 adapter.context = self.context
                 adapter.start()
+        self.precision.reset()  # A new adapter may have fitted something just now, and a reset one has not.
 
     def open(self) -> None:
         """Put the adapters' hooks and modes on the model, until `close`."""
@@ -113,9 +155,8 @@ class Engine:
 
     def restore_weights(self) -> None:
         self.close()
-        if self.started:
-            with self.working():
-                self.model.load_state_dict(self.initial, strict=False)
+        with self.working():
+            set_weights(self.model, self.initial)
 
     def reset(self) -> None:
         self.restore_weights()
@@ -131,31 +172,36 @@ class Engine:
 
     def predict(self, x: Tensor, known: Output | None = None, keep_graph: bool = True) -> Prediction:
         """Change no state. `known` is the network's output on `x`, if the caller has it already."""
+        self.start(x)
+        self.method.check_claim(self._claim)
+        if x.shape != (0,):
+            check_batch(x, self.survey.dimensions)
+        self.open()
         with self.working():
-            check_batch(x, self.dimensions if self.started else None)
-            x = x.detach().clone() if x.is_inference() else x.detach()
-            usable = finite_rows(x) if self.setup.check_finite else None
-            x = x.to(self.precision.device, non_blocking=True)
-            if not self.started:
-                self._begin(*inspect_model(self.model, x, self.setup))
-            self.open()
-            if usable is None and len(x):
-                output = known or self._forward(x, keep_graph)
-                usable = finite_rows(output.logits) if self.setup.check_finite else None
-                if usable is None:
-                    step = self._refine(x, output)
-                    return Prediction(step.logits, step.raw.detach(), step)
-                return self._predict_some(x, usable, keep_graph)._replace(failed=not bool(usable.any()))
-            return self._predict_some(
-                x, x.new_zeros(0, dtype=torch.bool) if usable is None else usable, keep_graph
-            )
+            x = x.cpu() if self.precision.device.type == "cpu" else x
+            return self._predict(x.detach().clone() if x.is_inference() else x.detach(), known, keep_graph)
+
+    def _predict(self, x: Tensor, known: Output | None, keep_graph: bool) -> Prediction:
+        if not len(x):
+            return self._predict_some(x, torch.zeros(0, dtype=torch.bool), keep_graph)
+        if self.setup.finite_check(x.device) is True and (usable := finite_rows(x)) is not None:
+            return self._predict_some(x, usable, keep_graph)
+        x, check = moved(x, self.precision.device), self.setup.finite_check(self.precision.device)
+        if check == "mask":
+            mask = Mask(x)
+            step = self._refine(mask.inputs, mask.output(known or self._forward(mask.inputs, keep_graph)))
+            return Prediction(mask(step.logits), mask(step.raw.detach()), step, (~mask.usable).sum())
+        output = known or self._forward(x, keep_graph)
+        if check and (usable := finite_rows(output.logits)) is not None:
+            return self._predict_some(x, usable, keep_graph)._replace(failed=not bool(usable.any()))
+        step = self._refine(x, output)
+        return Prediction(step.logits, step.raw.detach(), step)
 
     def _predict_some(self, x: Tensor, usable: Tensor, keep_graph: bool) -> Prediction:
-        usable = usable.to(x.device)
         if not usable.any():
-            nothing = torch.full((len(x), self.context.classes), torch.nan, device=x.device)
+            nothing = torch.full((len(x), self.context.classes), torch.nan, device=self.precision.device)
             return Prediction(nothing, nothing, None, len(x))
-        some = self.predict(x[usable], keep_graph=keep_graph)
+        some = self._predict(x[usable], None, keep_graph)
         skipped = some.skipped + int((~usable).sum())
         return some._replace(
             logits=spread(some.logits, usable), raw=spread(some.raw, usable), skipped=skipped
@@ -165,27 +211,30 @@ class Engine:
         forward: Forward = self.context.run
         for adapter in self.adapters:
             forward = functools.partial(adapter.forward, proceed=forward)
-        with torch.set_grad_enabled(keep_graph and any(a.needs_graph for a in self.adapters)), explained(x):
+        graph = keep_graph and any(adapter.needs_graph for adapter in self.adapters)
+        with torch.set_grad_enabled(graph), explained(x):
             output = forward(x)
-        if output.logits.shape != (len(x), self.context.classes):
-            expected = (len(x), self.context.classes)
+        if output.logits.shape != (expected := (len(x), self.context.classes)):
             raise OfuError(f"The model gave scores of shape {tuple(output.logits.shape)}, not {expected}.")
+        if graph and not self.context.clock and not output.logits.requires_grad:
+            raise OfuError(NO_GRADIENT)
         return output
 
     def _refine(self, x: Tensor, output: Output) -> Step:
         step = Step(x, output.features, output.logits, output.logits.detach())
         for adapter in self.adapters:
             if (logits := adapter.refine(step)) is not step.logits:
+                if not isinstance(logits, Tensor) or logits.shape != step.logits.shape:
+                    raise OfuError(f"{type(adapter).__name__}.refine must return logits of shape (B, K).")
                 step = replace(step, logits=logits.detach().float())
         return step
 
     def update(self, prediction: Prediction) -> None:
-        if prediction.skipped and not self.skipped:
-            message = "Some inputs, or the model's outputs for them, are NaN or infinite. They are skipped and counted."
-            warnings.warn(message, OfuWarning, stacklevel=4)
-        self.skipped += prediction.skipped
         step = prediction.step
+        if isinstance(prediction.skipped, int):
+            self._report(prediction.skipped)
         with self.working():
+            self.skipped = self.skipped + prediction.skipped
             if step is None:
                 for adapter in self.adapters if prediction.failed else ():
                     adapter.failed()
@@ -199,9 +248,15 @@ class Engine:
                 adapter.refit(step)
             size = len(step.logits)
             self.seen += size
-            mean = step.logits.softmax(1).mean(0).double()
+            mean = step.logits.softmax(1, dtype=torch.float64).mean(0)
             self.mean_prediction = self.mean_prediction.lerp(mean, min(1, size / min(self.seen, RECENT)))
             self.context.clock += 1
+
+    def _report(self, skipped: int) -> None:
+        if skipped and not self._warned:
+            message = "Some inputs, or the model's outputs for them, are NaN or infinite. They are skipped and counted."
+            warnings.warn(message, OfuWarning, stacklevel=2)
+            self._warned = True
 
     @property
     def prior(self) -> Tensor:
@@ -210,87 +265,36 @@ class Engine:
         return next((prior for prior in estimates if prior is not None), self.mean_prediction)
 
     def signals(self) -> dict[str, float]:
-        """What can be watched without labels."""
-        signals = {
-            "label_shift": total_variation(self.prior, self.context.source_prior),
-            "skipped": self.skipped,
-        }
+        """What can be watched without labels. It waits for the device."""
+        self._report(int(self.skipped))
+        shift = total_variation(self.prior, self.context.source_prior)
+        signals: dict[str, Tensor | float] = {"label_shift": shift, "skipped": self.skipped}
         for adapter in self.adapters:
             signals |= adapter.signals()
-        return {name: float(value) for name, value in signals.items()}  # type: ignore[arg-type]
+        return {name: float(value) for name, value in signals.items()}
 
     def export(self) -> nn.Module:
         """A plain copy of the model that predicts as the method now does."""
         self.close()
         with self.working():
             network = self.context.network.copy()
-            for adapter in self.adapters:
-                adapter.export(network)
-        return network.model.eval()
-
-    def _identity(self) -> dict[str, Any]:
-        return {"method": self.method.name, **self.method.settings, **self.setup.describe()}
+            network.model.to(self.precision.device)  # A Trainer moves its model to the CPU when it ends.
+            try:
+                for adapter in self.adapters:
+                    adapter.export(network)
+            except HeadNeeded as error:
+                raise OfuError("Cannot export: the model has no last linear layer to reweight.") from error
+            for exported, own in zip(network.model.parameters(), self.model.parameters(), strict=True):
+                exported.requires_grad_(own.requires_grad)
+            if self.survey.channels_last:
+                to_layout(network.model, torch.contiguous_format)
+            return network.model.to(device_of(self.model)).eval()
 
     def state_dict(self) -> dict[str, Any]:
-        """Of the weights, it holds only those that have changed, before and after."""
-        state = {**storage.stamp("adapter"), "identity": self._identity(), "started": self.started}
-        if not self.started:
-            return state
         with self.working():
-            weights = self.model.state_dict()
-            changed = [
-                name for name, before in self.initial.items() if not torch.equal(before, weights[name])
-            ]
-            scaler = self.precision.scaler
-            return state | {
-                "model": [self.context.network.head_name, self.context.classes, self.dimensions],
-                "digest": self.context.weights_digest,
-                "initial": {name: self.initial[name].clone() for name in changed},
-                "weights": {name: weights[name].clone() for name in changed},
-                "statistics": copied(self.source.kept),
-                "adapters": [adapter.state() for adapter in self.adapters],
-                "counts": [self.context.clock, self.skipped, self.seen],
-                "mean_prediction": self.mean_prediction.clone(),
-                "precision": self.precision.name,
-                "scaler": scaler.state_dict() if scaler else None,
-            }
+            return saving.save(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The model may have the source weights or the saved ones; any other is refused."""
-        storage.check_stamp(state, "adapter", "The state")
-        if state["started"]:
-            self._check_model(state)
-        check_same(state["identity"], self._identity())
-        self.restore_weights()
-        if not state["started"]:
-            return self.reset()
-        device = self.precision.device
+        """The model may have the source weights or the saved ones. A state that is refused changes nothing."""
         with self.working():
-            self.model.load_state_dict(state["initial"], strict=False)
-            self.source.kept = copied(state["statistics"], device)
-            self._begin(*state["model"])
-            self.model.load_state_dict(state["weights"], strict=False)
-            for adapter, saved in zip(self.adapters, state["adapters"], strict=True):
-                adapter.load_state(saved)
-            self.context.clock, self.skipped, self.seen = state["counts"]
-            self.mean_prediction = copied(state["mean_prediction"], device)
-            if self.precision.scaler and state["scaler"]:
-                self.precision.scaler.load_state_dict(state["scaler"])
-        return None
-
-    def _check_model(self, state: dict[str, Any]) -> None:
-        head, classes, _ = state["model"]
-        layer = dict(self.model.named_modules()).get(head)
-        now = self.context.classes if self.started else getattr(layer, "out_features", classes)
-        check_same({"number of classes": classes}, {"number of classes": now})
-        if not fits(state, self.model.state_dict() | (self.initial if self.started else {})):
-            raise OfuError("Cannot resume: the state was saved for a model with other weights or layers.")
-
-
-def fits(state: dict[str, Any], weights: dict[str, Tensor]) -> bool:
-    """Whether `weights` are those that a saved state started from, or those that it reached."""
-    if storage.digest(weights) == state["digest"]:
-        return True
-    changed = {name: weights[name] for name in state["weights"] if name in weights}
-    reached = storage.digest(changed) == storage.digest(state["weights"])
-    return reached and storage.digest(weights | state["initial"]) == state["digest"]
+            saving.load(self, state)

@@ -8,10 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ofu.errors import OfuError
+from ofu.errors import OfuError, first_line
+from ofu.seeding import seeded
 
 INPUT_KEYS = ("x", "image", "images", "img", "input", "inputs", "pixel_values", "data")
 LABEL_KEYS = ("y", "label", "labels", "target", "targets")
+
+
+class NoInputs(OfuError):
+    """A batch holds nothing that looks like the model's input."""
 
 
 def inputs_of(batch: Any) -> Tensor:
@@ -28,21 +33,22 @@ def inputs_of(batch: Any) -> Tensor:
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "fiu":
         return torch.tensor(np.ascontiguousarray(batch))
     if not isinstance(batch, Tensor):
-        raise OfuError(
+        raise NoInputs(
             f"Found no images in a {type(batch).__name__}. Give a tensor, a tuple that starts with one, or a "
             f"dict with one of the keys {', '.join(INPUT_KEYS)}."
         )
     return batch
 
 
-def _pair(batch: Any, name: str) -> tuple[Tensor, Tensor]:
-    labels = None
+def _labels_of(batch: Any) -> Any:
     if isinstance(batch, Mapping):
-        labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
-    elif isinstance(batch, tuple | list) and len(batch) > 1:
-        labels = batch[1]
+        return next((batch[key] for key in LABEL_KEYS if key in batch), None)
+    return batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+
+
+def _pair(batch: Any, name: str) -> tuple[Tensor, Tensor]:
     try:
-        y = torch.as_tensor(labels)
+        y = torch.as_tensor(_labels_of(batch))
     except (TypeError, ValueError, RuntimeError) as error:
         raise OfuError(
             f"{name} must give images and class numbers: an (x, y) pair, Dataset or DataLoader."
@@ -99,7 +105,7 @@ class _Indexed(Examples):
             yield from (_pair(batch, self.name) for batch in loader)
         except (TypeError, RuntimeError) as error:
             raise OfuError(
-                f"{self.name} must give tensors of one shape, preprocessed for the model: {error}"
+                f"{self.name} must give tensors of one shape, preprocessed for the model: {first_line(error)}"
             ) from error
 
 
@@ -112,6 +118,14 @@ def as_examples(data: Data, name: str) -> Examples:
     if not len(examples):
         raise OfuError(f"{name} holds no examples.")
     return examples
+
+
+def _holds_batches(data: Any) -> bool:
+    """Whether a list's items are batches, rather than single examples with one label each."""
+    if not isinstance(data, list | tuple) or not data:
+        return False
+    label = _labels_of(data[0])
+    return isinstance(label, Sized) and getattr(label, "ndim", 1) > 0
 
 
 def _convert(data: Any, name: str) -> Examples:
@@ -129,12 +143,11 @@ def _convert(data: Any, name: str) -> Examples:
         and not isinstance(data.dataset, IterableDataset)
     ):
         source = data.sampler if data.batch_size else (i for batch in data.batch_sampler for i in batch)
-        with torch.random.fork_rng(devices=[]):
+        with seeded("source sampler"):  # A weighted sampler then picks the same examples in a resumed run.
             return _Indexed(
                 data.dataset, source, name, collate_fn=data.collate_fn, num_workers=data.num_workers
             )
-    single_examples = isinstance(data, list) and data and np.ndim(data[0][-1]) == 0
-    if isinstance(data, Sized) and (isinstance(data, Dataset) or single_examples):
+    if isinstance(data, Sized) and hasattr(data, "__getitem__") and not _holds_batches(data):
         return _Indexed(data, range(len(data)), name)
     if isinstance(data, Iterable):
         pairs = [_pair(batch, name) for batch in data] or [(torch.empty(0), torch.empty(0))]

@@ -6,6 +6,10 @@ from typing import Any
 
 from ofu.engine.adapter import Adapter
 from ofu.errors import OfuError
+from ofu.maths.estimator import Estimator
+from ofu.nn.objectives import Objective
+
+HOLDERS = (Estimator, Objective)
 
 
 @dataclass
@@ -14,6 +18,23 @@ class Method:
     adapters: list[Adapter]
     settings: dict[str, Any] = field(default_factory=dict)
     """The value of each option, as plain values."""
+
+    def claim(self) -> list[tuple[Any, object]]:
+        """Mark the objects that hold this method's state as taken, for `check_claim`."""
+        held = [value for a in self.adapters for value in vars(a).values() if isinstance(value, HOLDERS)]
+        marks = [(part, object()) for part in {id(part): part for part in (*self.adapters, *held)}.values()]
+        for part, mark in marks:
+            vars(part)["_claimed"] = mark
+        return marks
+
+    @staticmethod
+    def check_claim(marks: list[tuple[Any, object]]) -> None:
+        """Two adapters at work on one estimator, say, would spoil each other's state without a sign."""
+        for part, mark in marks:
+            if vars(part)["_claimed"] is not mark:
+                raise OfuError(
+                    f"This {type(part).__name__} has since been given to another adapter. Make one for each."
+                )
 
 
 def check_same(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:

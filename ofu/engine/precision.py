@@ -1,5 +1,6 @@
 """Autocast and the gradient scaler."""
 
+import copy
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,11 +9,15 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from ofu.errors import check_choice
+from ofu.errors import OfuError, check_choice
 
 SPELLINGS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 WEIGHTS = {"32-true": None, "64-true": torch.float64, "16-true": torch.float16, "bf16-true": torch.bfloat16}
+NO_GRADIENT = (
+    "No gradient reaches the weights that this method updates: the model's forward cuts them off, with "
+    "no_grad() or detach(). Remove that, or use a method that needs none, such as flhftl or auto."
+)
 
 
 class Precision:
@@ -26,7 +31,14 @@ class Precision:
                 self.name = "bf16-mixed"
             else:
                 scaler = GradScaler(device.type)
-        self.device, self.scaler = device, scaler
+        if device.type == "mps":
+            raise OfuError("ofu keeps its estimates in float64, which MPS lacks. Use the CPU.")
+        # A host's scaler belongs to its training.
+        self.device, self._unused_scaler = device, copy.deepcopy(scaler)
+        self.reset()
+
+    def reset(self) -> None:
+        self.scaler = copy.deepcopy(self._unused_scaler)
 
     def autocast(self) -> AbstractContextManager[Any]:
         # No cache: a cast that a host made without a graph would cut our gradients off from the weights.
@@ -37,11 +49,13 @@ class Precision:
         """One step on `loss`. Only the optimiser's own parameters get gradients, and none is left behind."""
         parameters = [p for group in optimiser.param_groups for p in group["params"]]
         optimiser.zero_grad()
+        if loss.requires_grad:
+            torch.autograd.backward(self.scaler.scale(loss) if self.scaler else loss, inputs=parameters)
+        if all(parameter.grad is None for parameter in parameters):
+            raise OfuError(NO_GRADIENT)
         if self.scaler is None:
-            torch.autograd.backward(loss, inputs=parameters)
             optimiser.step()
         else:
-            torch.autograd.backward(self.scaler.scale(loss), inputs=parameters)
             self.scaler.step(optimiser)
             self.scaler.update()
         optimiser.zero_grad()

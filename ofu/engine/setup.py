@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ofu.engine.examples import Data
+from ofu.engine.examples import Data, Examples
 from ofu.errors import OfuError, check_number
 from ofu.nn.normalise import Channels, Normalisation
 
@@ -26,16 +26,28 @@ class Setup:
     """Class names, for messages."""
     update_first: bool = False
     """Learn from a batch before predicting it."""
-    check_finite: bool = True
-    """Set rows with NaN or infinity aside. The check waits for the GPU; turn it off for trusted input."""
+    check_finite: bool | str | None = None
+    """True takes rows with NaN or infinity out, which waits for a GPU. "mask" puts another row in their place
+    and does not wait. False trusts the input. The default is True for tensors on a CPU, else "mask"."""
 
     def __post_init__(self) -> None:
         check_number("horizon", self.horizon, 1, whole=True)
         check_number("seed", self.seed, whole=True)
-        if not isinstance(self.update_first, bool) or not isinstance(self.check_finite, bool):
-            raise OfuError("update_first and check_finite must be true or false.")
+        if not isinstance(self.update_first, bool):
+            raise OfuError(f"update_first must be true or false, not {self.update_first!r}.")
+        if not isinstance(self.check_finite, bool) and self.check_finite not in (None, "mask"):
+            raise OfuError(f"check_finite must be true, false or 'mask', not {self.check_finite!r}.")
+        if self.head is not None and not isinstance(self.head, str):
+            raise OfuError(f"head must be a layer's name, such as 'fc', not a {type(self.head).__name__}.")
+        self.examples: dict[str, Examples] = {}
+        """`val` and `train` once they have been opened, since an iterator can be read only once."""
         self.normalisation = Normalisation(self.mean, self.std)
         self.prior = None if self.source_prior is None else _marginal(self.source_prior)
+
+    def finite_check(self, device: torch.device) -> bool | str:
+        if self.check_finite is None:
+            return device.type == "cpu" or "mask"
+        return self.check_finite
 
     def describe(self) -> dict[str, Any]:
         """The settings that a resumed run must share, as plain values that can be passed back in."""

@@ -22,6 +22,11 @@ class Embedded(NamedTuple):
         return Embedded(*(part[index] for part in self))
 
 
+def moved(x: Tensor, device: torch.device) -> Tensor:
+    """A copy to the CPU must be waited for, or it could be read before it has arrived."""
+    return x.to(device, non_blocking=device.type != "cpu")
+
+
 def balanced(labels: Tensor, count: int, draw: torch.Generator) -> Tensor:
     """Up to `count` positions, spread over the classes as evenly as their sizes allow."""
     labels = labels.cpu()
@@ -38,9 +43,9 @@ class Source:
     VALUES_PER_BATCH = 400_000
     """About 128 CIFAR images, whose activations still fit a CPU's cache. A GPU takes eight times as many."""
 
-    def __init__(self, val: Data | None, train: Data | None) -> None:
+    def __init__(self, val: Data | None, train: Data | None, examples: dict[str, Examples]) -> None:
         self._data = {name: data for name, data in (("val", val), ("train", train)) if data is not None}
-        self._examples: dict[str, Examples] = {}
+        self._examples = examples
         self.kept: dict[str, Any] = {}
         """The statistics that travel with the saved state."""
         self._unsaved: dict[str, Any] = {}
@@ -74,7 +79,7 @@ class Source:
             values = next(examples.read([index[:1]]))[0].numel()
             size = min(1024, max(16, self.VALUES_PER_BATCH // values) * (1 if device.type == "cpu" else 8))
         for x, y in examples.read(list(index.split(size))):
-            yield x.to(device, non_blocking=True), y.to(device, non_blocking=True)
+            yield moved(x, device), moved(y, device)
 
     def remember(
         self, name: str, compute: Callable[[], Any], device: torch.device, keep: bool, scope: str
@@ -84,10 +89,6 @@ class Source:
         if name not in memory:
             memory[name] = copied(self._through_disk(f"{name} {scope}", compute), device)
         return memory[name]
-
-    def forget(self, kept: dict[str, Any]) -> None:
-        """Start over from these statistics, as when the model has changed."""
-        self.kept, self._unsaved = kept, {}
 
     def _through_disk(self, key: str, compute: Callable[[], Any]) -> Any:
         prints = [self.examples(part).fingerprint() for part in self._data]

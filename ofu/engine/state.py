@@ -21,6 +21,18 @@ def copied(value: Any, device: torch.device | None = None) -> Any:
     return value
 
 
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """The model's own tensors, without the other objects that a state dict may hold."""
+    return {n: t for n, t in model.state_dict().items() if isinstance(t, Tensor) and not t.is_quantized}
+
+
+def set_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Overwrite some of the model's tensors in place."""
+    own = weights_of(model) if weights else {}
+    for name, tensor in weights.items():
+        own[name].copy_(tensor)
+
+
 def pack(value: Any) -> Any:
     if isinstance(value, Network):
         value = value.model

@@ -1,13 +1,20 @@
 """Any classifier, seen as features followed by a linear head."""
 
 import copy
-from collections.abc import Callable
+import itertools
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ofu.errors import OfuError, check_choice
+from ofu.errors import OfuError, OfuWarning, check_choice, first_line
+
+
+class HeadNeeded(OfuError):
+    """The model has no last linear layer, and something needs one."""
 
 
 class Output(NamedTuple):
@@ -15,14 +22,56 @@ class Output(NamedTuple):
     logits: Tensor
 
 
-def logits_in(result: Any) -> Tensor | None:
-    """The scores in what a model returns: a tensor, an object with `.logits`, or a sequence's first item."""
-    if isinstance(result, dict):
-        result = result.get("logits")
-    elif isinstance(result, tuple | list) and result:
-        result = result[0]
+def _returned(result: Any) -> list[Tensor]:
+    """The tensors that may be the scores, in a tensor, a sequence, a dict or an object with `.logits`."""
+    if isinstance(result, Mapping):
+        result = [result["logits"]] if "logits" in result else list(result.values())
     result = getattr(result, "logits", result)
-    return result if isinstance(result, Tensor) else None
+    return [t for t in (result if isinstance(result, tuple | list) else [result]) if isinstance(t, Tensor)]
+
+
+def logits_in(result: Any) -> Tensor | None:
+    """The first tensor that a model returns, or the one that it calls logits."""
+    return next(iter(_returned(result)), None)
+
+
+def alike(a: Tensor, b: Tensor, tolerance: float = 1e-4) -> bool:
+    """Whether two tensors differ by no more than this share of their largest value, apart from NaNs."""
+    if a.shape != b.shape or not a.numel():
+        return a.shape == b.shape
+    tolerance = max(
+        tolerance, *(4 * torch.finfo(t.dtype).eps if t.is_floating_point() else 0 for t in (a, b))
+    )
+    a, b = (t.double().nan_to_num(0, 0, 0) for t in (a, b))
+    return bool((a - b).abs().max() <= tolerance * b.abs().max())
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether any part has been through `torch.compile`, as a wrapper or in place."""
+    return any(hasattr(m, "_orig_mod") or getattr(m, "_compiled_call_impl", None) for m in model.modules())
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """A LightningModule drops its Trainer when copied, so a host copies as cheaply as a plain module."""
+    # deepcopy refuses a tensor with a graph, which weight_norm and a stored activation both leave on a module.
+    memo: dict[int, Any] = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(model, memo)
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, RuntimeError) as error:
+        raise OfuError(
+            f"The model cannot be copied: {first_line(error)} Give the classifier alone (in a Trainer, network=)."
+        ) from error
 
 
 def as_input(x: Tensor, model: nn.Module) -> Tensor:
@@ -36,26 +85,37 @@ def find_head(model: nn.Module, x: Tensor, name: str | None = None) -> str | Non
     linear = {layer: n for n, layer in model.named_modules() if isinstance(layer, nn.Linear)}
     if name is not None:
         check_choice("head (a torch.nn.Linear in the model)", name, list(linear.values()))
+    calls: dict[str, Tensor] = {}
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in linear:
+            hooks.enter_context(
+                layer.register_forward_hook(lambda m, _, y: calls.update({linear[m]: y.clone()}))
+            )
+        result = model(x)
+    if name is not None:
+        if (
+            name in calls
+            and isinstance(result, Tensor)
+            and result.ndim == 2
+            and calls[name].shape != result.shape
+        ):
+            raise OfuError(f"head={name!r} is not the last layer: the model gives {result.shape[1]} scores.")
         return name
-    calls: list[tuple[str, Tensor]] = []
-    hooks = [m.register_forward_hook(lambda m, _, y: calls.append((linear[m], y))) for m in linear]
-    try:
-        with torch.no_grad():
-            logits = logits_in(model(x))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    if logits is None:
-        return calls[-1][0] if calls else None
-    matching = [n for n, y in reversed(calls) if y.shape == logits.shape and _same_scores(y, logits)]
-    return matching[0] if matching else None
+    if not (returned := _returned(result)):
+        return next(reversed(calls), None)
+    givers = (next((n for n in reversed(calls) if _same_scores(calls[n], t)), None) for t in returned)
+    heads = list(dict.fromkeys(n for n in givers if n is not None))
+    if len(heads) > 1:
+        message = (
+            f"The model returns the outputs of {', '.join(heads)}. The first is taken; choose with head=."
+        )
+        warnings.warn(message, OfuWarning, stacklevel=2)
+    return next(iter(heads), None)
 
 
 def _same_scores(head: Tensor, returned: Tensor) -> bool:
     """Whether a model returns the head's output as it is, or as its softmax or log-softmax."""
-    head, returned = head.float(), returned.float()
-    forms = (head, head.softmax(-1), head.log_softmax(-1))
-    return any(torch.allclose(form, returned, rtol=0.02, atol=0.01, equal_nan=True) for form in forms)
+    return head.ndim == 2 and any(alike(f, returned) for f in (head, head.softmax(1), head.log_softmax(1)))
 
 
 class Network:
@@ -71,7 +131,7 @@ class Network:
     @property
     def head(self) -> nn.Linear:
         if self._head is None:
-            raise OfuError(
+            raise HeadNeeded(
                 "This method needs the model's last linear layer, and none gives its output. Name it with "
                 "head=, or use a method that only reweights, such as flhftl."
             )
@@ -83,8 +143,7 @@ class Network:
 
     def copy(self) -> "Network":
         """An independent copy with no gradients, for teachers and frozen references."""
-        # A LightningModule drops its Trainer when copied, so a host copies as cheaply as a plain module.
-        return Network(copy.deepcopy(self.model).requires_grad_(False), self.head_name)
+        return Network(copy_of(self.model).requires_grad_(False), self.head_name)
 
     def __call__(self, x: Tensor) -> Output:
         if self._head is None:
