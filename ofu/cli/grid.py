@@ -1,6 +1,7 @@
 """From a preset's axes and the command line to the overrides of each job in a sweep."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -39,6 +40,14 @@ def expand(axes: Mapping[str, Sequence[str]], asked: Sequence[str], parser: Over
         for point in preset
         if all(point.get(key, value) == value for key, value in wish.items() if value in offered.get(key, ()))
     ]
+
+
+def deferred(argument: str) -> str:
+    """An option of a method or a shift as a sweep over its one value, which Hydra leaves to the jobs.
+
+    Otherwise `method=tent,eata method.lr=0.01` fails, since Hydra first tries `lr` on the default method.
+    """
+    return re.sub(r"^((?:method|shift)\.\w+)=(?!null$)([\w.+-]+)$", r"\1=choice(\2)", argument)
 
 
 def as_overrides(point: Point) -> list[str]:

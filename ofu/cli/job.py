@@ -1,8 +1,10 @@
 """A job within a sweep: what identifies it, its folder, and whether that folder holds its result."""
 
+import contextlib
 import hashlib
 import json
 import re
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +14,7 @@ from ofu.cli.grid import Point, as_overrides
 from ofu.errors import OfuError
 from ofu.storage import replacing
 
-RECORD = "job.json"
+RECORD, ERROR = "job.json", "error.txt"
 PRESET_KEYS = ("preset", "size", "models")
 """Keys that exist only to be interpolated into others."""
 NEUTRAL = (
@@ -64,7 +66,7 @@ def file_digest(path: Path) -> str:
 
 def label(point: Point) -> str:
     """Such as `flhftl_rotation_fog_severity-3_seed-0`. It has no `=` or `,`, so Hydra takes it in a path."""
-    named = {key.lstrip("+~"): _short(value) for key, value in point.items()}
+    named = {key.lstrip("+~"): _short(value) for key, value in point.items() if "${" not in value}
     named = {key: value for key, value in named.items() if not {key, key.split(".")[0]} & {*NEUTRAL}}
     seed = [f"seed-{named.pop('seed')}"] if "seed" in named else []
     groups = [f"no-{key}" if named[key] == "none" else named[key] for key in _GROUPS if key in named]
@@ -111,7 +113,13 @@ class Job:
             )
         # Until the other run's files are surely gone, the folder belongs to neither.
         self._record(None if taken else self.fingerprint)
-        work()
+        (self.folder / ERROR).unlink(missing_ok=True)
+        try:
+            work()
+        except Exception:
+            with contextlib.suppress(OSError):
+                (self.folder / ERROR).write_text(traceback.format_exc(), encoding="utf-8")
+            raise
         self._record(self.fingerprint)
 
     def _record(self, fingerprint: str | None) -> None:

@@ -18,6 +18,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
+from ofu.cli.grid import deferred
 from ofu.cli.sweep import register_sweeper, resolved
 from ofu.errors import OfuError, OfuWarning, check_number
 
@@ -40,6 +41,9 @@ def launch(name: str, job: Callable[[Config], None], result: str) -> None:
     """Compose `conf/<name>.yaml` with the command line and run `job`, which writes the file `result` last."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves the reporting to us.
     register_sweeper(name, result)
+    presets = {f"experiment={path.stem}" for path in CONF.glob("experiment/*.yaml")}
+    if {"-m", "--multirun", *presets} & {*sys.argv} and not {"-c", "--cfg", "-h", "--help"} & {*sys.argv}:
+        sys.argv[1:] = map(deferred, sys.argv[1:])
 
     @hydra.main(str(CONF), name, version_base="1.3")
     def entry(composed: DictConfig) -> None:
