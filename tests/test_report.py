@@ -206,6 +206,9 @@ def test_a_real_sweep(toy_ckpt, tmp_path):
         errors["fth"] - errors["oracle"], abs=0.1
     )
     assert {"error", "cost", "marginal", "corruptions", "confusion-3"} <= set(page.figures)
+    fog, contrast = (band for band in page.figures["error"].iter("rect") if band.findtext("title"))
+    assert (fog.findtext("title"), contrast.findtext("title")) == ("fog", "contrast")
+    assert fog.get("width") == contrast.get("width")
 
 
 def test_an_operators_page_from_a_real_run_with_hostile_names(tmp_path):

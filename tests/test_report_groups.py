@@ -55,6 +55,15 @@ def test_what_has_no_bearing_does_not_split_a_protocol(tmp_path):
     assert len(groups_in(tmp_path)) == 1
 
 
+@pytest.mark.parametrize(
+    ("second", "named"), [("new.ckpt", "new.ckpt"), ("model.ckpt", "weights=bbbbbbbbbbbb")]
+)
+def test_other_weights_are_named_by_their_file_unless_it_was_replaced(second, named, tmp_path):
+    config = json.loads((make_run(tmp_path / "a") / "summary.json").read_text())["config"]
+    make_run(tmp_path / "b", weights_sha256="b" * 64, config=config | {"ckpt": second})
+    assert groups_in(tmp_path)[1].title == f"toys, square shift, clean, {named}"
+
+
 def test_a_repeated_run_is_counted_once(tmp_path):
     first, second = make_run(tmp_path / "a"), make_run(tmp_path / "b", wrong=[2] * 20)
     (tmp_path / "a" / "loop").symlink_to(tmp_path)

@@ -34,7 +34,10 @@ class Axis(NamedTuple):
 
 
 def linear(values: Iterable[Any], ticks: int = 5, whole: bool = False, tight: bool = False) -> Axis:
-    """An axis with round ticks that covers the finite values. It ends on ticks unless `tight`."""
+    """An axis with round ticks that covers the finite values.
+
+    Unless `tight`, it ends on ticks, but for one that the values barely reach towards.
+    """
     flat = np.concatenate([np.ravel(each) for each in values])
     flat = flat[np.isfinite(flat)]
     low, high = (float(flat.min()), float(flat.max())) if len(flat) else (0, 1)
@@ -43,9 +46,10 @@ def linear(values: Iterable[Any], ticks: int = 5, whole: bool = False, tight: bo
     power = 10 ** math.floor(math.log10((high - low) / ticks))
     step = max(whole, next(power * m for m in (1, 2, 5, 10) if power * m * ticks >= high - low))
     marks = [step * i for i in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
-    if tight:
-        return Axis(low, high, [mark for mark in marks if low <= mark <= high])
-    return Axis(marks[0], marks[-1], marks)
+    if not tight:
+        low = low if marks[1] - low < step / 4 else marks[0]
+        high = high if high - marks[-2] < step / 4 else marks[-1]
+    return Axis(low, high, [mark for mark in marks if low <= mark <= high])
 
 
 def logarithmic(values: Sequence[float]) -> Axis:

@@ -32,11 +32,29 @@ def _time(steps: int, ticks: int = 7) -> Axis:
     return linear([0, steps], ticks, whole=True, tight=True)
 
 
-def lines(title: str, y_name: str, steps: int, curves: Sequence[Line], zero: bool = True) -> Element:
-    canvas = Canvas(title, HALF)
+def lines(
+    title: str,
+    y_name: str,
+    steps: int,
+    curves: Sequence[Line],
+    zero: bool = True,
+    stretches: Sequence[tuple[str, float, float]] = (),
+) -> Element:
+    """`stretches` are named parts of the stream, each with its start and end. They make the chart wide."""
+    canvas = Canvas(title, FULL if stretches else HALF)
     canvas.legend((curve.label, curve.pen) for curve in curves)
     y = linear([*(curve.y for curve in curves), *([0] if zero else [])], 6)
-    plot = Plot(canvas, _time(steps), y, 220, LEFT, HALF - RIGHT)
+    height, span = 220, canvas.width - LEFT - RIGHT
+    for i, (name, start, end) in enumerate(stretches):
+        left, width = LEFT + span * start / steps, span * (end - start) / steps
+        fill = "#fff" if i % 2 else "#f1f3f7"
+        canvas.add("rect", name, x=left, y=canvas.bottom, width=width, height=height + 32, fill=fill)
+        if (letters := int(width / 6.1)) >= 4:
+            for row, word in enumerate(name.split("_", 1)):
+                place = left + width / 2, canvas.bottom + 13 + 12 * row
+                canvas.text(word, *place, letters, text_anchor="middle", font_size=10.5, fill=INK)
+    canvas.bottom += 32 if stretches else 0
+    plot = Plot(canvas, _time(steps, 10 if stretches else 7), y, height, LEFT, canvas.width - RIGHT)
     for curve in reversed(curves):
         plot.line(curve.x, curve.y, curve.pen, curve.label)
     plot.label_y(y_name)

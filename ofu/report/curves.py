@@ -57,6 +57,19 @@ def middles(at: np.ndarray) -> np.ndarray:
     return (at[:-1] + at[1:]) / 2
 
 
+def stretches(run: Run) -> list[tuple[str, float, float]]:
+    """Each corruption with the batches at which it starts and ends; nothing if the stream has only one."""
+    log = run.metrics
+    names = [name for name in run.corruptions if f"accuracy/{name}" in log]
+    if len(names) < 2:
+        return []
+    # A step logs the accuracy of its own corruption only.
+    current = np.isfinite([log[f"accuracy/{name}"] for name in names]).argmax(0)
+    lasts = np.flatnonzero(np.diff(current, append=-1))
+    ends = log["step"][lasts] + 1
+    return list(zip((names[k] for k in current[lasts]), np.r_[0, ends[:-1]], ends, strict=True))
+
+
 def moving_classes(log: Columns, classes: int, most: int) -> list[int]:
     """The logged classes whose true share moves most, or whose estimated share does where that is unknown."""
     prefix = "true_prior" if "true_prior/0" in log else "prior"

@@ -73,7 +73,8 @@ class Comparison:
             curves.middles(at), lambda run, column: 100 * curves.window_error(run, column, at)
         )
         if found:
-            svg = charts.lines("Error over time", "Error, %", self.steps, found)
+            stretches = curves.stretches(self.group.runs[0])
+            svg = charts.lines("Error over time", "Error, %", self.steps, found, stretches=stretches)
             size = counted(self.steps / (len(at) - 1), "batch")
             yield Figure("error", svg, f"In windows of about {size}; the mean over seeds.")
 
@@ -115,7 +116,8 @@ class Comparison:
             key = {"others" if p.pen.colour == PALE else p.label: p.pen for p in points}
             names = "Milliseconds a batch (log scale)", "Accuracy, %"
             svg = charts.dots("Accuracy against cost", *names, points, list(key.items()))
-            yield Figure("cost", svg, "Wall time in the method; jobs that share a machine slow each other.")
+            caption = "Wall time in the method, which other jobs inflate. Whiskers: deviation over seeds."
+            yield Figure("cost", svg, caption)
 
     def marginal(self) -> Iterator[Figure]:
         # One seed, since a random shift takes another course on each.
@@ -165,7 +167,7 @@ class Comparison:
         yield Figure("corruptions", svg, "Blue is above the frozen model, red below; the mean over seeds.")
 
     def confusions(self) -> Iterator[Figure]:
-        """The frozen model's and the best method's come first."""
+        """In the order: method=source, the others from the best down, the oracle."""
         order = [v for v in self.group.variants if v.is_frozen] + self.methods[: len(COLOURS)]
         order += [self.oracle] if self.oracle else []
         counts = [sum((run.confusion() for run in variant.runs), Counter()) for variant in order]

@@ -153,7 +153,12 @@ def _title(run: Run, firsts: Sequence[Run]) -> str:
     for cause, effects in (("steps", ("samples", "stream.horizon")), ("weights", ("preprocessing",))):
         if cause in keys:
             keys = [key for key in keys if not key.startswith(effects)]
-    return ", ".join([words, *(f"{key}={shown(run.protocol[key])}" for key in keys)])
+    parts = {key: f"{key}={shown(run.protocol[key])}" for key in keys}
+    # A file's name says more than a hash, if it is as telling.
+    files = {(other.model, other.protocol["weights"]) for other in alike}
+    if "weights" in parts and len(files) == len(dict(files)):
+        parts["weights"] = run.model
+    return ", ".join([words, *parts.values()])
 
 
 def _stream_in_words(protocol: Mapping[str, Any]) -> str:

@@ -121,7 +121,7 @@ class Page:
             "seed, on the same images; below zero is better. Marginal distance is the mean total variation "
             "between the estimated and the true class mix."
         )
-        kinds = ("error", "regret", "running_error", "cost", "marginal", "corruptions")
+        kinds = ("error", "corruptions", "regret", "running_error", "cost", "marginal")
         figures = [figure for kind in kinds for figure in getattr(comparison, kind)()]
         confusions, many = list(comparison.confusions()), len(comparison.methods) > len(COLOURS)
         parts = [
