@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import ofu
 import toys
@@ -88,6 +89,22 @@ def test_over_cotta_the_student_can_predict_instead():
 def test_a_method_that_follows_the_class_mix_itself_says_that_it_runs_without_ods(caplog):
     assert torch.equal(outputs("fth", val=toys.VAL, ods="do"), outputs("fth", val=toys.VAL))
     assert "fth has no use for ods=do" in caplog.text
+
+
+def test_tent_does_a_plain_loop_s_arithmetic_and_ods_adds_one_forward_pass():
+    def flops(run):
+        run(STREAM[0])
+        with FlopCounterMode(display=False) as counter:
+            run(STREAM[1])
+        return sum(n for op, n in counter.get_flop_counts()["Global"].items() if "convolution" in str(op))
+
+    model = toys.model().requires_grad_(False)
+    forward = flops(model)
+    for layer in (model[1], model[4]):
+        layer.train().requires_grad_()
+    plain = flops(lambda x: torch.special.entr(model(x).softmax(1)).sum().backward())
+    assert flops(ofu.Online(toys.model(), "tent")) == plain > forward
+    assert flops(ofu.Online(toys.model(), "tent", ods="do")) == plain + forward
 
 
 def test_the_parts_need_the_tracker():

@@ -106,6 +106,17 @@ def test_iabn_values_gradients_and_running_statistics(kind, size, training):
     assert_close(layer.state_dict(), plain.state_dict())
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_iabn_keeps_its_input_s_layout_with_and_without_gradients(layout):
+    plain, direction = nn.BatchNorm2d(3).double().eval(), random(4, 3, 5, 5, seed=1)
+    x = (3 * random(4, 3, 5, 5) + 2).contiguous(memory_format=layout).requires_grad_()
+    layer, expected = convert_to_iabn(copy.deepcopy(plain), 2.0), plain_iabn(x, plain, 2.0)
+    assert_close(torch.autograd.grad(layer(x), x, direction), torch.autograd.grad(expected, x, direction))
+    with torch.no_grad():
+        assert_close(layer(x), expected)
+        assert layer(x).stride() == x.stride()
+
+
 def test_iabn_lies_between_instance_and_batch_normalisation():
     x, layer = 2 * random(4, 3, 5, 5) + 1, nn.BatchNorm2d(3, eps=1e-12).double().eval()
     assert_close(convert_to_iabn(copy.deepcopy(layer), 1e6)(x), layer(x))

@@ -91,9 +91,10 @@ def test_a_model_trained_with_iabn_loads_adapts_and_exports(toy_folder, tmp_path
     model = load_model(tmp_path / "model.ckpt").model
     assert {own_rule(m).alpha for m in model.modules() if isinstance(m, nn.BatchNorm2d)} == {ALPHA}
     out, export = tmp_path / "adapted", tmp_path / "adapted.pt"
-    options = ["method=note", "shift=none", "stream.steps=20", f"export={export}"]
-    programs.run("adapt", f"ckpt={tmp_path}", f"out={out}", *options)
-    assert programs.summary(out)["error"] < 0.4
+    note = [f"ckpt={tmp_path}", "method=note", "shift=open_world", "stream.steps=15"]
+    programs.run("adapt", *note, f"out={out}", f"export={export}")
+    programs.run("adapt", *note, f"out={tmp_path / 'ods'}", "ods=do")
+    assert programs.summary(tmp_path / "ods")["error"] <= programs.summary(out)["error"] < 0.4
     changed = {name for name, t in torch.load(export).items() if not torch.equal(t, model.state_dict()[name])}
     assert {"bn0.weight", "bn0.running_mean"} <= changed and "conv0.weight" not in changed
 
@@ -118,18 +119,46 @@ def test_the_ablation_and_the_reset_through_adapt(toy_ckpt, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def reference(shared):
-    benchmark = runpy.run_path(str(programs.ROOT / "benchmarks/open_world_reference.py"))
+def benchmark():
+    return runpy.run_path(str(programs.ROOT / "benchmarks/open_world_reference.py"))
+
+
+@pytest.mark.parametrize("ods", ["so", "do"])
+@pytest.mark.parametrize("run", ["tent", "tent+loss", "note", "note+loss", "cotta", "cotta+loss"])
+def test_the_benchmark_s_single_pass_scores_what_the_options_give(run, ods, benchmark):
+    method, _, loss = run.partition("+")
+    parts, stream = benchmark["compose"](run), toys.stream(2, size=64)
+    together = ofu.Online(toys.model(), parts)
+    alone = ofu.Online(toys.model(), method, ods=ods, **({} if loss else {"ods_loss": False}))
+    for x in stream:
+        together(x)
+    (aside,) = (part for part in parts if getattr(part, "name", None) == ods)
+    assert torch.equal(torch.cat(aside.logits), torch.cat([alone(x) for x in stream]))
+
+
+@pytest.fixture(scope="module")
+def reference(benchmark, shared):
     with np.load(shared / "reference/open-world-outputs.npz") as stored:
-        return benchmark, benchmark["load_stream"](shared)[0][:10], dict(stored)
+        return *benchmark["load_stream"](shared)[:2], dict(stored)
 
 
 @pytest.mark.parametrize("name", ["bn", "tent", "eata", "lame", "lame_bn", "iabn"])
-def test_agreement_with_other_implementations(name, reference, shared):
-    benchmark, batches, stored = reference
+def test_agreement_with_other_implementations(name, benchmark, reference, shared):
+    batches, _, stored = reference
     method, options = benchmark["REFERENCES"][name]
     adapter = ofu.Online(benchmark["load_model"](shared), method, **options)
-    ours = torch.cat([adapter(x) for x in batches]).softmax(1)
+    ours = torch.cat([adapter(x) for x in batches[:10]]).softmax(1)
     theirs = torch.from_numpy(stored[name][: len(ours)]).softmax(1)
     assert_close(ours[:64], theirs[:64], atol=1e-3, rtol=0)
     assert (ours.argmax(1) == theirs.argmax(1)).float().mean() >= 0.99
+
+
+def test_ods_lifts_tent_on_the_first_batch_of_each_corruption(benchmark, reference, shared):
+    batches, labels, _ = reference
+    labels = labels.view(15, 10, 64)[:, 0].flatten()
+
+    def accuracy(**options):
+        adapter = ofu.Online(benchmark["load_model"](shared), "tent", **options)
+        return (torch.cat([adapter(x) for x in batches[::10]]).argmax(1) == labels).float().mean()
+
+    assert accuracy(ods="do") >= max(0.61, accuracy() + 0.06)

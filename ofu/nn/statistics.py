@@ -58,8 +58,17 @@ class Rule:
         var = _within(var, own_var, self.alpha * math.sqrt(2 / (positions - 1)) * spread)
         scale = (var + eps).rsqrt() * (1 if weight is None else weight)
         shift = (0 if bias is None else bias) - mean * scale
-        shape = (*scale.shape, *[1] * (x.ndim - 2))
-        return (x * scale.view(shape)).add_(shift.view(shape)).to(x.dtype)
+        return _affine(x, scale, shift).to(x.dtype)
+
+
+def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """x · scale + shift, the last two of shape (B, C)."""
+    shape = (*scale.shape, *[1] * (x.ndim - 2))
+    scale, shift = scale.view(shape), shift.view(shape)
+    # addcmul saves a pass, but its backward adds one, and a CPU vectorises it only with the channels last.
+    if torch.is_grad_enabled() or (x.is_cpu and x.stride(1) != 1):
+        return (x * scale).add_(shift)
+    return torch.addcmul(shift, x, scale)
 
 
 def _within(reference: Tensor, own: Tensor, reach: Tensor) -> Tensor:
@@ -97,9 +106,9 @@ class _Moments(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, to_mean: Tensor, to_var: Tensor) -> Tensor:
         x, mean = ctx.saved_tensors
-        positions, shape = math.prod(x.shape[2:]), (*mean.shape, *[1] * (x.ndim - 2))
+        positions = math.prod(x.shape[2:])
         slope = to_var * (2 / (positions - 1))
-        return (x * slope.view(shape)).add_((to_mean / positions - slope * mean).view(shape))
+        return _affine(x, slope, to_mean / positions - slope * mean)
 
 
 class _Intercept(TorchFunctionMode):
