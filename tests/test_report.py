@@ -72,7 +72,7 @@ def test_runs_under_another_protocol_are_kept_apart_and_the_difference_named(
     change, setting, value, tmp_path
 ):
     page = report(make_run(tmp_path / "a"), make_run(tmp_path / "b", seed=1, **change))
-    assert page.rows[page.rows.index(page.row(setting)) + 1] == ["", value, "2 "]
+    assert page.row(setting)[1].endswith(f" in 1{value} in 2")
     assert [row[1] for row in page.rows if row[0] == "fth" and len(row) > 3] == ["1", "1"]
 
 

@@ -162,7 +162,8 @@ def _title(run: Run, firsts: Sequence[Run]) -> str:
 
 
 def _stream_in_words(protocol: Mapping[str, Any]) -> str:
-    corruption = shown(protocol["corruption.name"])
+    names = protocol["corruption.name"]
+    corruption = " then ".join(map(shown, names if isinstance(names, list) else [names]))
     words = ["clean" if corruption == "none" else "all corruptions" if corruption == "all" else corruption]
     if "corruption.severity" in protocol and "corruption.parameters" not in protocol:
         words[0] += f" at severity {protocol['corruption.severity']}"

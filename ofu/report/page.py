@@ -65,10 +65,11 @@ class Page:
         return tag(
             "section",
             tag("h2", "The protocols differ"),
-            note("Runs are averaged and ranked only within a protocol. These settings set them apart."),
-            tables.differences(self.groups),
+            note("Runs are averaged and ranked only within a protocol. Each has a numbered section below."),
             None if overview is None else tag("h3", "Error under each protocol, %"),
             overview,
+            tag("h3", "What sets them apart"),
+            tables.differences(self.groups),
         )
 
     def _grid(self, figures: Iterable[Figure], prefix: str) -> Element:

@@ -121,12 +121,14 @@ def differences(groups: Sequence[Group]) -> Element:
     for key in differing([group.protocol for group in groups]):
         holders: dict[str, list[int]] = {}
         for number, group in enumerate(groups, 1):
-            holders.setdefault(shown(group.protocol.get(key, NOTHING)), []).append(number)
-        for i, (value, numbers) in enumerate(holders.items()):
+            holders.setdefault(shown(group.protocol.get(key, "unset")), []).append(number)
+        values = []
+        for value, numbers in holders.items():
             model = f" ({groups[numbers[0] - 1].runs[0].model})" if key == "weights" else ""
-            links = (part for number in numbers for part in (_link(number, str(number)), " "))
-            rows.append([tag("code", key) if i == 0 else None, value + model, tag("span", *links)])
-    return table(["Setting", "Value", "Protocols"], rows, "words")
+            links = (part for number in numbers for part in (" ", _link(number, str(number))))
+            values.append(tag("span", tag("b", value + model), " in", *links, class_="value"))
+        rows.append([tag("code", key), tag("div", *values)])
+    return table(["Setting", "Each value, and the protocols that have it"], rows, "words")
 
 
 def unevenness(group: Group) -> list[str]:

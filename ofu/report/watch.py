@@ -19,8 +19,8 @@ LISTED, LISTED_FILES = 10, 500
 SIGNALS = {
     "label_shift": (
         "Label shift",
-        "Distance from the training mix, 0 to 1",
-        "The share of the stream that would have to change class to give the training mix.",
+        "Distance from the training mix",
+        "From 0 to 1: the share of the stream that would have to change class to give that mix.",
     ),
     "image_shift": (
         "Image shift",
@@ -72,7 +72,8 @@ class Watch:
         if "image_shift" in self.log and len(over := self.log["step"][self.log["image_shift"] > 1]):
             found.append(
                 f"The images differed from the source at {len(over):,} of {len(self.log['step']):,} logged "
-                f"batches, first at batch {over[0]:,.0f} and last at batch {over[-1]:,.0f}."
+                f"batches, first at batch {over[0]:,.0f} and last at batch {over[-1]:,.0f}. There the "
+                "class mix and the confidence may both mislead: label a few of those images."
             )
         if "guard_events" in self.log:
             events = np.fmax.accumulate(np.r_[0, self.log["guard_events"]])
@@ -94,7 +95,7 @@ class Watch:
         for key, (title, y_name, caption) in SIGNALS.items():
             if key not in self.log or (key == "guard_suspended" and not np.nanmax(self.log[key])):
                 continue
-            label = "frozen model answering" if key == "guard_suspended" else key
+            label = "frozen model answering" if key == "guard_suspended" else title.lower()
             means = curves.window_means(self.log["step"], self.log[key], at)
             drawn = [Line(label, curves.middles(at), means, Pen(COLOURS[0]))]
             if key == "image_shift":
@@ -138,7 +139,7 @@ class Watch:
             for row in heapq.nsmallest(LISTED, known, key=lambda row: row.confidence)
         ]
         parts = [
-            ("Classes that have moved most", ["Class", "In training", "Estimate now", "Predicted"], shares),
+            ("Classes that have moved most", ["Class", "In training", "Estimate now", "Images"], shares),
             ("Least confident images", ["Image", "Batch", "Prediction", "Confidence"], doubtful),
         ]
         boxes = (tag("div", tag("h3", title), table(heading, rows)) for title, heading, rows in parts if rows)
