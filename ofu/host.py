@@ -4,11 +4,14 @@ import copy
 import functools
 import logging
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
+from torch.nn.modules.loss import _Loss
+from torchmetrics import Metric, MetricCollection
 
 from ofu.engine.adapter import Adapter
 from ofu.engine.engine import Engine
@@ -24,13 +27,14 @@ from ofu.options import defaults_of
 
 log = logging.getLogger(__name__)
 STAGES = ("test", "predict")
+NOT_LAYERS = (Metric, MetricCollection, _Loss)
 
 
 class Adaptation(Callback):
     """Runs the Trainer's `Adapter` callbacks in `test` and `predict`, and holds their state and shared keywords.
 
     The host's own step runs unchanged, and gets the adapted logits from its classifier. `network` is that
-    classifier, or its name in the host; by default it is the host, or its one submodule if it has no `forward`.
+    classifier, or its name in the host; by default it is the host, or its submodules in order if it has no `forward`.
     `inputs` gives the classifier's input for a batch, where ofu cannot see it. With `restore`, the host gets
     its weights back after each run. Signals go to the Trainer's loggers every `log_every` batches.
     """
@@ -112,9 +116,10 @@ class Adaptation(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage not in STAGES:
             return
-        if trainer.world_size > 1:
+        if trainer.world_size > 1 or hasattr(trainer.strategy, "parallel_devices"):
             raise OfuError(
-                "ofu adapts on one device: DDP would split the stream among models that drift apart. Set devices=1."
+                "ofu adapts on one device: DDP would split the stream among models that drift apart. "
+                'Test and predict with Trainer(devices=1, strategy="auto").'
             )
         # Lightning is about to call eval(), and undoes that only after a run that ends well.
         self._modes = [(module, module.training) for module in pl_module.modules()]
@@ -157,9 +162,11 @@ class Adaptation(Callback):
         if getattr(host.forward, "__qualname__", "") != LightningModule.forward.__qualname__:
             return host
         children = [child for child in host.children() if next(child.parameters(), None) is not None]
-        if len(children) != 1:
-            raise OfuError("The LightningModule has no forward. Add one, or give its classifier as network=.")
-        return children[0]
+        if len(children) == 1:
+            return children[0]
+        # A guess, which the first batch checks against the host's own pass.
+        layers = [(n, m) for n, m in host.named_children() if not isinstance(m, NOT_LAYERS)]
+        return nn.Sequential(OrderedDict(layers))
 
     def _before_batch(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0

@@ -135,6 +135,13 @@ class Online:
         return model
 
 
+def _home(model: nn.Module, val: Any) -> torch.device:
+    """The model's device. A black box has none, and works where its validation logits are."""
+    if not model.state_dict() and isinstance(val, tuple | list) and val and isinstance(val[0], Tensor):
+        return val[0].device
+    return device_of(model)
+
+
 def _engine(
     model: nn.Module,
     method: Choice,
@@ -155,7 +162,7 @@ def _engine(
     while isinstance(model, WRAPPERS) or "_orig_mod" in dict(model.named_children()):
         (model,) = model.children()
     try:
-        device = device_of(model) if device is None else torch.empty(0, device=device).device
+        device = _home(model, setup.val) if device is None else torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError) as error:
         raise OfuError(f"Cannot use device={device!r}: {first_line(error)}") from error
     chosen = Precision(precision or "32-true", device)

@@ -1,5 +1,6 @@
 """One short stream, and the three drivers that take a method through it."""
 
+import copy
 import functools
 
 import torch
@@ -48,6 +49,16 @@ def feed(adapter, batches=BATCHES):
 
 
 @functools.cache
+def _unused(case):
+    return online(case)
+
+
+def fresh(case):
+    """A new adapter, without the cost of starting one."""
+    return copy.deepcopy(_unused(case))
+
+
+@functools.cache
 def expected(case):
     """What an uninterrupted `Online` gives."""
     return feed(online(case))
@@ -73,7 +84,7 @@ class Steps:
     def scores(self, x):
         return self(x)
 
-    def predict_step(self, batch):
+    def predict_step(self, batch, batch_idx, dataloader_idx=0):
         return self.scores(
             batch["image"] if isinstance(batch, dict) else batch if torch.is_tensor(batch) else batch[0]
         )

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import drivers
 import ofu
 import toys
-from drivers import BATCHES, LABELS, SIZE, Host, expected, feed, online
+from drivers import BATCHES, LABELS, SIZE, Host, expected, feed, fresh, online
 
 pytestmark = pytest.mark.parametrize("case", drivers.CASES)
 SHUFFLED = [y[torch.randperm(SIZE, generator=torch.Generator().manual_seed(0))] for y in LABELS]
@@ -29,7 +29,7 @@ def test_shuffled_labels_change_nothing(case, tmp_path):
 
 
 def test_resumed_equals_uninterrupted(case, tmp_path):
-    adapter, outputs, path = online(case), [], tmp_path / "state.ckpt"
+    adapter, outputs, path = fresh(case), [], tmp_path / "state.ckpt"
     for part in (BATCHES[:0], BATCHES[:2], BATCHES[2:5], BATCHES[5:]):
         outputs += map(adapter, part)
         adapter.save(path)
@@ -52,12 +52,12 @@ def test_state_travels_in_the_hosts_checkpoint(case, tmp_path):
 
 
 def test_reset_equals_new_and_a_state_is_a_snapshot(case):
-    adapter = online(case)
+    adapter = fresh(case)
     feed(adapter, BATCHES[:4])
     state = adapter.state_dict()
     feed(adapter, (BATCHES[::-1] * 2))
     adapter.reset()
-    assert torch.equal(adapter.prior, online(case).prior)
+    assert torch.equal(adapter.prior, fresh(case).prior)
     assert torch.equal(feed(adapter), expected(case))
     for _ in range(2):
         adapter.load_state_dict(state)
@@ -105,7 +105,7 @@ def test_no_hook_is_left_behind(case):
 
 @pytest.mark.parametrize("steps", [3, 7])
 def test_export_equals_the_prediction_or_says_why_not(case, steps, tmp_path):
-    adapter, path = online(case), tmp_path / "adapted.pt"
+    adapter, path = fresh(case), tmp_path / "adapted.pt"
     feed(adapter, BATCHES[:steps])
     x = BATCHES[steps - 1]
     try:

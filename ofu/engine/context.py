@@ -95,7 +95,10 @@ class Context:
                 f"{part} has no example of class {self.name_classes(missing)}. It needs some of each."
             )
         if len(broken := (~embedded.logits.isfinite()).any(1).nonzero()):
-            raise OfuError(f"The model's output is NaN or infinite on example {int(broken[0])} of {part}.")
+            raise OfuError(
+                f"The model's output is NaN or infinite on example {int(broken[0])} of {part}. "
+                "If it is the logarithm of a zero, clamp the probabilities first."
+            )
         return embedded
 
     def name_classes(self, index: Tensor) -> str:

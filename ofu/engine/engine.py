@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from ofu import storage
 from ofu.engine import saving
+from ofu.engine.adapter import Adapter
 from ofu.engine.context import Context
 from ofu.engine.method import Method
 from ofu.engine.precision import NO_GRADIENT, Precision
 from ofu.engine.rows import Mask, finite_rows, spread
-from ofu.engine.screening import Survey, check_batch, explained, survey, to_layout
+from ofu.engine.screening import Survey, check_batch, check_trainable, explained, survey, to_layout
 from ofu.engine.setup import Setup
 from ofu.engine.source import Source, moved
 from ofu.engine.state import copied, set_weights, weights_of
@@ -24,7 +25,7 @@ from ofu.engine.step import Step
 from ofu.errors import OfuError, OfuWarning
 from ofu.maths.simplex import total_variation
 from ofu.nn.modes import modes_restored
-from ofu.nn.network import Forward, HeadNeeded, Network, Output, device_of, is_compiled
+from ofu.nn.network import Forward, Network, Output, is_compiled
 
 RECENT = 1000
 """The running mean of predictions starts to forget after this many images."""
@@ -66,6 +67,8 @@ class Engine:
         self._undo: ExitStack | None = None
         for adapter in self.adapters:
             adapter.check(model)
+        if any(type(adapter).learn is not Adapter.learn for adapter in self.adapters):
+            check_trainable(model)
 
     def __getstate__(self) -> dict[str, Any]:
         self.close()
@@ -248,8 +251,9 @@ class Engine:
                 adapter.refit(step)
             size = len(step.logits)
             self.seen += size
-            mean = step.logits.softmax(1, dtype=torch.float64).mean(0)
-            self.mean_prediction = self.mean_prediction.lerp(mean, min(1, size / min(self.seen, RECENT)))
+            if self.prior is self.mean_prediction:
+                mean = step.logits.softmax(1, dtype=torch.float64).mean(0)
+                self.mean_prediction = self.mean_prediction.lerp(mean, min(1, size / min(self.seen, RECENT)))
             self.context.clock += 1
 
     def _report(self, skipped: int) -> None:
@@ -277,18 +281,7 @@ class Engine:
         """A plain copy of the model that predicts as the method now does."""
         self.close()
         with self.working():
-            network = self.context.network.copy()
-            network.model.to(self.precision.device)  # A Trainer moves its model to the CPU when it ends.
-            try:
-                for adapter in self.adapters:
-                    adapter.export(network)
-            except HeadNeeded as error:
-                raise OfuError("Cannot export: the model has no last linear layer to reweight.") from error
-            for exported, own in zip(network.model.parameters(), self.model.parameters(), strict=True):
-                exported.requires_grad_(own.requires_grad)
-            if self.survey.channels_last:
-                to_layout(network.model, torch.contiguous_format)
-            return network.model.to(device_of(self.model)).eval()
+            return saving.export(self)
 
     def state_dict(self) -> dict[str, Any]:
         with self.working():

@@ -119,7 +119,9 @@ class Interception:
         x = self.inputs() if self._x is None else self._x
         own = Output(features.float().clone(), logits.float().clone())
         if self.verify and len(x) and not self._gives(x, own):
-            raise OfuError(f"The host's step changes the images before the classifier sees them. {HINT}")
+            raise OfuError(
+                f"The host's step does more than pass the batch's images to the classifier. {HINT}"
+            )
         return self._predict(x, None if self.engine.alters_model else own)
 
     def _gives(self, x: Tensor, output: Output) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 
 from ofu.errors import OfuError, check_choice
@@ -51,11 +52,23 @@ class Precision:
         optimiser.zero_grad()
         if loss.requires_grad:
             torch.autograd.backward(self.scaler.scale(loss) if self.scaler else loss, inputs=parameters)
-        if all(parameter.grad is None for parameter in parameters):
+        if not (gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]):
             raise OfuError(NO_GRADIENT)
-        if self.scaler is None:
-            optimiser.step()
-        else:
+        if self.scaler is not None:
             self.scaler.step(optimiser)
             self.scaler.update()
+        else:
+            _step_if_finite(optimiser, gradients)
         optimiser.zero_grad()
+
+
+def _step_if_finite(optimiser: Optimizer, gradients: list[Tensor]) -> None:
+    """One huge pixel can overflow the backward pass, and would leave the weights NaN for good."""
+    finite = get_total_norm(gradients).isfinite()
+    if optimiser.defaults.get("fused"):
+        # This is how a GradScaler has a fused optimiser skip a step, without waiting for the device.
+        vars(optimiser)["found_inf"] = (~finite).float()
+        optimiser.step()
+        del vars(optimiser)["found_inf"]
+    elif finite:
+        optimiser.step()

@@ -1,5 +1,7 @@
 """Rows with a NaN or an infinity in them: finding them, and working around them."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ def _finite(x: Tensor) -> Tensor:
 
 def finite_rows(x: Tensor) -> Tensor | None:
     """A mask of the finite rows, or None if that is all of them. It waits for the device."""
-    if not x.is_floating_point() or x.sum().isfinite():
+    if not x.is_floating_point() or math.isfinite(x.sum().item()):
         return None
     usable = _finite(x)
     return None if usable.all() else usable
@@ -41,7 +43,8 @@ class Mask:
     def output(self, output: Output) -> Output:
         finite = _finite(output.logits)
         self.usable = self.usable & finite
-        return Output(*(_stand_in(part, finite) for part in output))
+        with torch.enable_grad():  # An adapter may need the graph that the output carries.
+            return Output(*(_stand_in(part, finite) for part in output))
 
     def __call__(self, rows: Tensor) -> Tensor:
         return rows.where(self.usable[:, None], torch.nan)

@@ -1,15 +1,16 @@
-"""An engine's saved state: what it holds, whether it fits, and loading it whole or not at all."""
+"""An engine's saved state: what it holds, whether it fits, and loading it whole or not at all, and export."""
 
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ofu import storage
 from ofu.engine.method import check_same
-from ofu.engine.screening import Survey
+from ofu.engine.screening import Survey, to_layout
 from ofu.engine.state import copied, set_weights, weights_of
 from ofu.errors import OfuError, first_line
+from ofu.nn.network import HeadNeeded, device_of
 
 if TYPE_CHECKING:
     from ofu.engine.engine import Engine
@@ -116,3 +117,18 @@ def _fill(engine: "Engine", state: dict[str, Any]) -> None:
     engine.mean_prediction = copied(state["mean_prediction"], device)
     if engine.precision.scaler and state["scaler"]:
         engine.precision.scaler.load_state_dict(state["scaler"])
+
+
+def export(engine: "Engine") -> nn.Module:
+    network = engine.context.network.copy()
+    network.model.to(engine.precision.device)  # A Trainer moves its model to the CPU when it ends.
+    try:
+        for adapter in engine.adapters:
+            adapter.export(network)
+    except HeadNeeded as error:
+        raise OfuError("Cannot export: the model has no last linear layer to reweight.") from error
+    for exported, own in zip(network.model.parameters(), engine.model.parameters(), strict=True):
+        exported.requires_grad_(own.requires_grad)
+    if engine.survey.channels_last:
+        to_layout(network.model, torch.contiguous_format)
+    return network.model.to(device_of(engine.model)).eval()

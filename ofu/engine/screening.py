@@ -44,6 +44,14 @@ def check_batch(x: Tensor, dimensions: int | None) -> None:
     check_limit("The number of values in a batch", x.numel(), MAX_BATCH_VALUES)
 
 
+def check_trainable(model: nn.Module) -> None:
+    if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters()):
+        message = (
+            "The model's weights have 16 bits, which round small updates away. Use bf16-mixed or 16-mixed."
+        )
+        warnings.warn(message, OfuWarning, stacklevel=2)
+
+
 @contextmanager
 def explained(x: Tensor, origin: str = "") -> Iterator[None]:
     """Report a model's failure on `x` as the user's mistake that it nearly always is."""
