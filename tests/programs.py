@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -64,6 +65,7 @@ def refused(program, *arguments):
     result = attempt(program, *arguments)
     assert result.code != 0
     assert "Traceback" not in result.err
+    assert "Error executing" not in result.err
     (line,) = [line for line in result.err.splitlines() if line.startswith("error: ")]
     return line
 
@@ -86,6 +88,11 @@ def save_image(x, path):
     """Write a (3, H, W) tensor in [0, 1]."""
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray((x * 255).round().clamp(0, 255).byte().permute(1, 2, 0).numpy()).save(path)
+
+
+def load_images(folder, names):
+    """Files as a batch in [0, 1], read without ofu."""
+    return torch.from_numpy(np.stack([Image.open(folder / name) for name in names])).permute(0, 3, 1, 2) / 255
 
 
 def write_folder(root, count, seed=0, classes=CLASSES):

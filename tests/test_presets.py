@@ -50,7 +50,7 @@ JOBS = {
 
 @pytest.mark.parametrize("size", ["paper", "small"])
 def test_every_preset_composes(size):
-    assert sorted(JOBS) == sorted(path.stem for path in (CONF / "experiment").glob("*.yaml"))
+    assert sorted([*JOBS, "demo"]) == sorted(path.stem for path in (CONF / "experiment").glob("*.yaml"))
     adapt_config.register()
     train.register()
     seen, models = set(), {}

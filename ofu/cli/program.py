@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -34,7 +34,9 @@ _NOISE = (
     ".*LeafSpec.*",
     ".*module\\(s\\) in eval mode at the start of training.*",
     ".*ModelCheckpoint.*",
+    ".*across ranks is zero.*",
 )
+_SWITCHES = ("resume", "overwrite", "score_source", "stream.reset", "model.iabn", "fit.flip")
 
 
 def launch(name: str, job: Callable[[Config], None], result: str) -> None:
@@ -51,9 +53,11 @@ def launch(name: str, job: Callable[[Config], None], result: str) -> None:
         if (here := str(Path.cwd())) not in sys.path:
             sys.path.append(here)  # Installed programs find `model.name=my_module:Net` as scripts do.
         _quieten()
-        config = resolved(composed)
-        _check_common(config)
-        job(config)
+        # Hydra would add a line of its own to an exception. A sweep's worker reports for its jobs.
+        with nullcontext() if in_sweep() else one_line_errors():
+            config = resolved(composed)
+            _check_common(config)
+            job(config)
 
     with one_line_errors():
         entry()
@@ -101,9 +105,11 @@ def _fail(message: str) -> NoReturn:
 
 def _check_common(config: Config) -> None:
     check_number("seed", config["seed"], whole=True)
-    for key in ("resume", "overwrite"):
-        if not isinstance(config[key], bool):
-            raise OfuError(f"{key} must be true or false, not {config[key]!r}.")
+    for key in _SWITCHES:
+        section, _, name = key.rpartition(".")
+        value = (config.get(section, {}) if section else config).get(name, False)
+        if not isinstance(value, bool):
+            raise OfuError(f"{key} must be true or false, not {value!r}.")
     if config["out"] in (None, ""):
         raise OfuError("Give a folder for out.")
     config["out"] = str(Path(str(config["out"])).expanduser())

@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from ofu.cli.differences import show_differences
 from ofu.cli.grid import Point, as_overrides, expand, points
 from ofu.cli.job import PRESET_KEYS, Job, file_digest, fingerprint, weights_file
+from ofu.cli.table import sweep_tables
 from ofu.cli.worker import Worker, exiting_on_sigterm
 from ofu.errors import OfuError
 
@@ -65,6 +66,7 @@ class GridSweeper(Sweeper):
         done = [
             (point, job.folder) for point, job in planned if job.finished() and job.folder not in failures
         ]
+        print(*sweep_tables([folder for _, folder in done]), sep="\n")
         show_differences(done, pairs, self.out / "differences.csv")
         for folder, reason in failures.items():
             print(f"{folder.name}: {reason}", file=sys.stderr)

@@ -1,7 +1,11 @@
 """Plain-text tables for the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
+
+from ofu.report import find_runs, group_runs
+from ofu.report.runs import method_label
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -21,10 +25,16 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.2%}"
 
 
-def method_label(method: dict[str, Any]) -> str:
-    return " + ".join(
-        [method["name"], *(method[key] for key in ("ssl", "ods") if method.get(key, "none") != "none")]
-    )
+def sweep_tables(folders: Sequence[Path]) -> Iterator[str]:
+    """For each labelled stream in a sweep, every method's error beside the frozen model's."""
+    for group in group_runs(find_runs(folders)[0]):
+        rows = [
+            [v.label, *(s.text() if s else "-" for s in (v.error, group.frozen)), str(len(v.runs))]
+            for v in group.variants
+            if v.error
+        ]
+        if rows:
+            yield f"\n{group.title}\n{table([['Method', 'error %', 'frozen %', 'seeds'], *rows])}"
 
 
 def closing_table(summary: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ from ofu.data.splits import Splits, check_every_class, split
 from ofu.errors import OfuError, check_choice, check_number
 from ofu.loop.csv_log import CsvLog
 from ofu.maths.calibration import KINDS
-from ofu.nn.models import OWN, takes_grey, torchvision_names
+from ofu.nn.models import OWN, is_import_path, takes_grey, torchvision_names
 from ofu.nn.network import Network, find_head
 from ofu.nn.normalise import Normalisation
 from ofu.nn.objectives import make_objective
@@ -35,8 +35,12 @@ FILES = ("model.ckpt", "last.ckpt", "wandb-id.txt")
 
 
 def register_models() -> None:
-    for name in set(torchvision_names()) - set(OWN):
-        ConfigStore.instance().store(name, {"name": name}, group="model")
+    """torchvision's names, and any timm name or import path that the command line gives as `model=`."""
+    values = (item.removeprefix("model=") for item in sys.argv if item.startswith("model="))
+    typed = [name for value in values for name in value.split(",") if "/" in name or is_import_path(name)]
+    for name in {*torchvision_names(), *typed} - set(OWN):
+        group, _, last = f"model/{name}".rpartition("/")
+        ConfigStore.instance().store(last, {"name": name}, group=group, package="model")
 
 
 def register() -> None:
@@ -58,6 +62,7 @@ def train(config: Config) -> None:
     resuming = check_out(config, FILES[:2], "last.ckpt")
     check_choice("calibration", config["calibration"], KINDS)
     check_number("trainer.max_epochs", config["trainer"]["max_epochs"], 1, whole=True)
+    check_number("split_seed", config["split_seed"], whole=True)
     splits = _load_splits(config)
     with seeded(config["seed"], "weights"):
         trained = _untrained(config, splits)

@@ -39,13 +39,19 @@ def list_images(folder: str | Path) -> list[Path]:
     """Every image file at or below `folder`, in natural order of names."""
     if not Path(folder).is_dir():
         raise OfuError(f"{folder} does not exist, or is not a folder.")
+    return _images_below(Path(folder), ())
+
+
+def _images_below(folder: Path, above: tuple[Path, ...]) -> list[Path]:
+    if (real := folder.resolve()) in above:  # A link back to an enclosing folder.
+        return []
     found: list[Path] = []
     for entry in sorted(os.scandir(folder), key=lambda entry: natural_key(entry.name)):
         path = Path(entry.path)
         if is_clutter(entry.name):
             continue
         if entry.is_dir():
-            found += list_images(path)
+            found += _images_below(path, (*above, real))
         elif path.suffix.lower() in SUFFIXES:
             found.append(path)
     return found

@@ -15,9 +15,18 @@ def with_ones(features: Tensor) -> Tensor:
 
 def logistic_refit(features: Tensor, labels: Tensor, start: Tensor, l2: float, steps: int = 50) -> Tensor:
     """Minimise mean cross-entropy + l2/2 ‖W‖², from `start`."""
-    head = start.detach().clone().requires_grad_()
-    minimise(lambda: F.cross_entropy(features @ head.T, labels) + l2 / 2 * head.square().sum(), [head], steps)
-    return head.detach()
+    # Features are strongly correlated, which slows L-BFGS. It works in coordinates that undo that.
+    curvature = (features.T @ features).double() / (4 * len(start) * len(features))
+    curvature.diagonal().add_(l2 + 1e-5 * curvature.diagonal().mean())
+    basis = torch.linalg.inv_ex(torch.linalg.cholesky_ex(curvature).L).inverse.to(start.dtype)
+    move = torch.zeros_like(start, requires_grad=True)
+
+    def loss() -> Tensor:
+        head = start + move @ basis
+        return F.cross_entropy(features @ head.T, labels) + l2 / 2 * head.square().sum()
+
+    minimise(loss, [move], steps)
+    return start + move.detach() @ basis
 
 
 def ridge_refit(features: Tensor, targets: Tensor, centre: Tensor, shrinkage: float) -> Tensor:

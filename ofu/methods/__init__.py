@@ -75,6 +75,7 @@ def make_method(
     options = Options(keywords)
     name, adapters = _compose(method, options)
     options.check_all_used(name, (*in_setup, *shared_options()))
+    _check_idle({key: v for key, v in keywords.items() if key not in options.settings and v is not None})
     for switch, values in (("ssl", OBJECTIVES), ("ods", ("so", "do"))):
         if switch not in options.settings and keywords.get(switch) not in (None, "none"):
             check_choice(switch, keywords[switch], ["none", *values])
@@ -85,6 +86,14 @@ def make_method(
         )
     settings = {key: _plain(value) for key, value in options.settings.items() if key != "ssl_weights"}
     return Method(name, adapters, settings), setup
+
+
+def _check_idle(keywords: Mapping[str, Any]) -> None:
+    """A shared option that this method ignores must still have a value that another would take."""
+    idle = {key: value for key, value in keywords.items() if key in shared_options()}
+    if idle.keys() - {"ssl_weights"}:
+        for method, given in SHARED_EXAMPLES:
+            options_of(method, **idle | given)
 
 
 def _plain(value: Any) -> Any:

@@ -2,12 +2,15 @@
 
 from torch import nn
 
+from ofu.errors import check_number
+
 
 class SmallNet(nn.Sequential):
     """Pooling comes straight after a convolution, so normalisation and ReLU see a quarter of the values."""
 
     def __init__(self, num_classes: int = 10, channels: int = 3, width: int = 16) -> None:
         super().__init__()
+        check_number("width", width, 1, 4096, whole=True)
         for i, (multiple, pool) in enumerate(
             [(1, True), (2, False), (2, True), (4, False), (4, True), (4, False)]
         ):

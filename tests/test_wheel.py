@@ -1,0 +1,31 @@
+"""The wheel, installed away from the checkout, runs the main job."""
+
+import os
+import subprocess
+import sys
+
+from programs import ROOT, summary
+
+
+def test_the_installed_programs_run_the_main_job(tmp_path):
+    site, work = tmp_path / "site", tmp_path / "work"
+    work.mkdir()
+
+    def call(*command):
+        environment = {**os.environ, "PYTHONPATH": str(site)}
+        done = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    call(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
+    where = "import importlib.util as u; print(u.find_spec('ofu').origin)"
+    assert call(sys.executable, "-c", where).startswith(str(site))
+    assert (site / "ofu" / "data" / "bundled" / "LICENSE").is_file()
+    call(site / "bin" / "ofu-train", "model.width=8", "trainer.max_epochs=1")
+    call(site / "bin" / "ofu-adapt", "stream.steps=100")
+    call(site / "bin" / "ofu-report", "runs/adapt")
+    found = summary(work / "runs" / "adapt")
+    assert found["error"] < found["source_error"] < 0.5
+    assert "auto" in (work / "runs" / "adapt" / "report.html").read_text(encoding="utf-8")
