@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := runs/demo
+
+.PHONY: install demo test lint bench
+
+install: .venv/base
+
+demo: $(DEMO)/model/model.ckpt
+	$(BIN)/python adapt.py experiment=demo ckpt=$<
+	$(BIN)/ofu-report $(DEMO)/streams --out $(DEMO)/report.html
+
+test: lint
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+$(DEMO)/model/model.ckpt: | .venv/base
+	$(BIN)/python train.py out=$(@D) resume=true
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch .venv/base $@
