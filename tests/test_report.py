@@ -39,6 +39,12 @@ def test_the_table_and_the_curves_show_the_runs_numbers(sweep):
     assert costs == ["fth: 70.00, at 66.7", "oracle: 90.00, at 117"]
 
 
+def test_a_method_that_loses_to_the_frozen_model_is_not_marked_as_best(tmp_path):
+    page = report(make_run(tmp_path / "a", wrong=[4] * 5), make_run(tmp_path / "b", "tent", wrong=[5] * 5))
+    assert page.row("fth")[2:5] == ["40.00", "+10.00", "0 of 1"]
+    assert "<b>" not in page.source
+
+
 def test_the_page_runs_no_script_and_fetches_nothing(sweep):
     page = report(sweep)
     assert not {"script", "img", "image", "iframe", "object", "use"} & {tag for tag, _ in page.tags}

@@ -6,7 +6,19 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from ofu.report.canvas import INK, LETTER, MARGIN, PALE, Axis, Canvas, Pen, Plot, linear, logarithmic
+from ofu.report.canvas import (
+    INK,
+    LETTER,
+    MARGIN,
+    PALE,
+    Axis,
+    Canvas,
+    Pen,
+    Plot,
+    linear,
+    logarithmic,
+    tick_text,
+)
 
 HALF, FULL, LEFT, RIGHT = 560, 1136, 68, 24
 BLUE, RED = (31, 111, 208), (214, 69, 50)
@@ -44,9 +56,10 @@ def lines(
     canvas = Canvas(title, FULL if stretches else HALF)
     canvas.legend((curve.label, curve.pen) for curve in curves)
     y = linear([*(curve.y for curve in curves), *([0] if zero else [])], 6)
-    height, span = 220, canvas.width - LEFT - RIGHT
+    inset = max(LEFT, 38 + LETTER * max(len(tick_text(mark)) for mark in y.ticks))
+    height, span = 220, canvas.width - inset - RIGHT
     for i, (name, start, end) in enumerate(stretches):
-        left, width = LEFT + span * start / steps, span * (end - start) / steps
+        left, width = inset + span * start / steps, span * (end - start) / steps
         fill = "#fff" if i % 2 else "#f1f3f7"
         canvas.add("rect", name, x=left, y=canvas.bottom, width=width, height=height + 32, fill=fill)
         if (letters := int(width / 6.1)) >= 4:
@@ -54,7 +67,7 @@ def lines(
                 place = left + width / 2, canvas.bottom + 13 + 12 * row
                 canvas.text(word, *place, letters, text_anchor="middle", font_size=10.5, fill=INK)
     canvas.bottom += 32 if stretches else 0
-    plot = Plot(canvas, _time(steps, 10 if stretches else 7), y, height, LEFT, canvas.width - RIGHT)
+    plot = Plot(canvas, _time(steps, 10 if stretches else 7), y, height, inset, canvas.width - RIGHT)
     for curve in reversed(curves):
         plot.line(curve.x, curve.y, curve.pen, curve.label)
     plot.label_y(y_name)
@@ -87,11 +100,12 @@ def strips(title: str, y_name: str, steps: int, columns: Sequence[tuple[Line, Se
         canvas.bottom = top
         y = linear([0, truth.y, *(np.minimum(line.y, 100) for line in estimates)], 2)
         left, right = i * width + LEFT, (i + 1) * width - RIGHT
+        height = max(64, 160 / len(estimates))
         for line in estimates:
             name = f"{line.label}: {truth.label}"
             canvas.text(name, left, canvas.bottom + 8, int((right - left) / LETTER), fill=INK)
             canvas.bottom += 16
-            plot = Plot(canvas, _time(steps, 12 // len(columns)), y, 64, left, right)
+            plot = Plot(canvas, _time(steps, 12 // len(columns)), y, height, left, right)
             plot.area(truth.x, np.zeros(len(truth.x)), truth.y, truth.pen.colour, "true share")
             plot.line(line.x, line.y.clip(0, 100), line.pen, line.label, thickness=1.4)
             canvas.bottom = plot.bottom + 14

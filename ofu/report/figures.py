@@ -75,7 +75,7 @@ class Comparison:
         if found:
             stretches = curves.stretches(self.group.runs[0])
             svg = charts.lines("Error over time", "Error, %", self.steps, found, stretches=stretches)
-            size = counted(self.steps / (len(at) - 1), "batch")
+            size = counted(round(self.steps / (len(at) - 1)), "batch")
             yield Figure("error", svg, f"In windows of about {size}; the mean over seeds.")
 
     def running_error(self) -> Iterator[Figure]:

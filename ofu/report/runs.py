@@ -18,11 +18,14 @@ from ofu.storage import check_stamp
 RUN_FILES = {"summary.json", "predictions.csv", "adapter.ckpt", "error.txt", "job.json"}
 TRAINING_FILES = {"model.ckpt", "last.ckpt"}
 CURVE_ROWS = 1000
-PARTS = ("ssl", "ods")
+PARTS = {"ssl": "", "ods": "ods="}
+"""What can be added to a method, and what precedes its value in a label."""
 
 
 def method_label(method: Mapping[str, Any]) -> str:
-    return " + ".join([method["name"], *(method[key] for key in PARTS if method.get(key, "none") != "none")])
+    """Such as `flhftl + rotation` or `tent + ods=do`."""
+    parts = (mark + method[key] for key, mark in PARTS.items() if method.get(key, "none") != "none")
+    return " + ".join([method["name"], *parts])
 
 
 class Problem(NamedTuple):
@@ -103,7 +106,7 @@ def _protocol(summary: Mapping[str, Any]) -> dict[str, Any]:
     """All but the method and the seed that bears on a result."""
     config = summary["config"]
     settings = {
-        "weights": summary["weights_sha256"][:12],
+        "weights": str(summary["weights_sha256"])[:12],
         **summary["protocol"],
         "data.root": config["data"].get("root"),
         "stream.path": config["stream"]["path"],

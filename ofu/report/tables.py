@@ -15,7 +15,9 @@ def _text(value: Spread | None, scale: float = 100, digits: int = 2) -> str:
 
 
 def _best(group: Group) -> Variant | None:
-    return next((variant for variant in group.variants if not variant.is_oracle), None)
+    """No oracle, and none that the frozen model beats."""
+    best = next((variant for variant in group.variants if not variant.is_oracle), None)
+    return None if best and best.difference and best.difference.mean > 0 else best
 
 
 def _error(variant: Variant, group: Group) -> Element:
