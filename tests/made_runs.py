@@ -19,7 +19,7 @@ def write_csv(path, rows):
 
 
 def make_run(path, name="fth", seed=0, wrong=(1,) * 20, frozen=3, classes="abc", method=None, **changes):
-    """`wrong` is each batch's mistakes and `frozen` the frozen model's in every batch. `changes` edit the summary."""
+    """`wrong` and `frozen` are the mistakes in a batch, ours and the source's. `changes` edit the summary."""
     steps, count, samples = len(wrong), len(classes), len(wrong) * BATCH
     uniform, mistakes = [1 / count] * count, np.cumsum(wrong)
     summary = {

@@ -11,7 +11,7 @@ WHOLE, LAST = 1, 4
 
 
 def records(path):
-    """The file is a header, then blocks of chunks. A record is one whole chunk, or several ending in a last."""
+    """A header, then blocks of chunks. A record is one whole chunk, or several ending in a last."""
     data, position, pending = path.read_bytes(), HEADER, b""
     while position + HEADER <= len(data):
         if (room := BLOCK - position % BLOCK) < HEADER:

@@ -45,7 +45,7 @@ def check_login(options: Config) -> None:
 @contextmanager
 def wandb_run(config: Config, job: str, artifacts: Sequence[str]) -> Iterator[WandbLogger]:
     """The run is finished here, or a sweep's next job would join it."""
-    if rank_zero_only.rank != 0:
+    if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
         yield SteppedLogger()
         return
     out, complete = Path(config["out"]), False

@@ -91,8 +91,8 @@ class Canvas:
             if x > MARGIN and x + room > self.width:
                 x, self.bottom = MARGIN, self.bottom + 18
             y = self.bottom + 8
-            stroke = {"stroke": pen.colour, "stroke_width": thickness, "stroke_dasharray": pen.dash}
-            self.add("path", d=f"M{x:g} {y:g}h18", **stroke)
+            path = f"M{x:g} {y:g}h18"
+            self.add("path", d=path, stroke=pen.colour, stroke_width=thickness, stroke_dasharray=pen.dash)
             self.text(label, x + 23, y + 4, letters, fill=INK)
             x += room
         self.bottom += 26

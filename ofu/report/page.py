@@ -27,7 +27,8 @@ class Page:
     def __init__(self, title: str, runs: Sequence[Run], problems: Sequence[Problem]) -> None:
         self.groups = group_runs(runs)
         self.figures: dict[str, Element] = {}
-        self.root = Path(os.path.commonpath([each.path.absolute().parent for each in (*runs, *problems)]))
+        paths = [run.path for run in runs] + [problem.path for problem in problems]
+        self.root = Path(os.path.commonpath([path.absolute().parent for path in paths]))
         counts = f"{counted(len(runs), 'finished run')} under {counted(len(self.groups), 'protocol')}"
         head = tag(
             "head",
@@ -148,7 +149,7 @@ class Page:
             for variant in group.variants
             for run in variant.runs
         )
-        settings = ([tag("code", key), shown(value)] for key, value in group.protocol.items())
+        settings = ((tag("code", key), shown(value)) for key, value in group.protocol.items())
         return folded(
             "Runs and settings",
             table(["Folder", "Method", "Seed", "Error"], runs, "words"),

@@ -107,7 +107,7 @@ class Watch:
         counts = np.bincount(predicted)
         top = [k for k in np.argsort(-counts, kind="stable")[: len(COLOURS)] if counts[k]]
         members = [(classes[k], predicted == k, Pen(c)) for k, c in zip(top, COLOURS, strict=False)]
-        if rest := np.count_nonzero(counts) - len(top):
+        if rest := int(np.count_nonzero(counts)) - len(top):
             members.append((counted(rest, "other class"), ~np.isin(predicted, top), Pen(PALE)))
         bands = [
             (name, curves.window_means(self.steps, 100.0 * own, self.at), pen) for name, own, pen in members
