@@ -10,6 +10,9 @@ from torch.testing import assert_close
 
 import ofu
 import toys
+from ofu.callbacks.head_refit import representative
+from ofu.engine.source import balanced
+from ofu.maths.bbse import confusion_matrix
 from ofu.maths.calibration import calibrate
 from ofu.maths.heads import logistic_refit, ridge_refit
 from ofu.nn.augment import shift_and_flip
@@ -114,6 +117,22 @@ def test_after_an_exact_refit_the_head_is_optimal_and_the_evidence_is_renewed():
     x, y = toys.VAL
     adapter(torch.cat([x, x[y == 1]]))
     assert_close(adapter.prior, torch.tensor([0.25, 0.5, 0.25]), atol=1e-4, rtol=0)
+
+
+def test_anchors_stand_for_the_validation_set_better_than_a_random_draw():
+    labels = torch.arange(6000) % 5 % 4
+    logits = 3 * F.one_hot(labels) + 2 * torch.randn(6000, 4, generator=draw())
+
+    def miss(index):
+        found, whole = (confusion_matrix(logits[i].softmax(1), labels[i]) for i in (index, slice(None)))
+        return (found - whole).norm()
+
+    chosen = representative(logits, labels, torch.tensor([100, 99, 100, 1200]))
+    assert labels[chosen.unique()].bincount().tolist() == [100, 99, 100, 1200]
+    assert (
+        miss(chosen)
+        < 0.5 * torch.stack([miss(balanced(labels, 400, draw().manual_seed(i))) for i in range(9)]).median()
+    )
 
 
 def test_the_fast_refit_restores_the_source_logits():

@@ -16,6 +16,19 @@ from ofu.maths.heads import logistic_refit, ridge_refit, with_ones
 log = logging.getLogger(__name__)
 
 
+def representative(logits: Tensor, labels: Tensor, quotas: Tensor) -> Tensor:
+    """Positions of `quotas[k]` examples of each class k, evenly spaced over its rival classes and margins.
+
+    A calibration and a confusion matrix from them lie much nearer the whole set's than from a random draw.
+    """
+    nearest, rival = logits.scatter(1, labels[:, None], -torch.inf).max(1)
+    order = (logits.gather(1, labels[:, None])[:, 0] - nearest).argsort(stable=True)
+    order = order[(labels * len(quotas) + rival)[order].argsort(stable=True)]
+    sizes, k = labels.bincount(), labels[order]
+    rank = torch.arange(len(order)) - (sizes.cumsum(0) - sizes)[k]
+    return order[(rank * quotas[k] + sizes[k] // 2) % sizes[k] + quotas[k] >= sizes[k]].sort().values
+
+
 class HeadRefit(Adapter):
     """After each feature update, refits the head on source data and has the label-shift adapters follow.
 
@@ -42,7 +55,10 @@ class HeadRefit(Adapter):
         if not self.exact:
             val = context.held_out()
             count = self.anchor_count or max(1000, 2 * val.features.shape[1], 10 * context.classes)
-            self.anchors = balanced(val.labels, max(count, context.classes), context.draw("anchors"))
+            some = balanced(val.labels, max(count, context.classes), context.draw("anchors"))
+            self.anchors = representative(
+                val.logits.cpu(), val.labels.cpu(), val.labels.cpu()[some].bincount()
+            )
             self.targets = val.logits[self.anchors]
 
     def _head(self) -> Tensor:
