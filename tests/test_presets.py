@@ -1,4 +1,4 @@
-"""Every preset composes at both sizes, and runs for a few steps on generated files in the official layouts."""
+"""Every preset composes at both sizes, and runs for a few steps on generated files in official layouts."""
 
 import contextlib
 from pathlib import Path
@@ -25,7 +25,7 @@ from programs import attempt, refused, rows, run, summary
 pytestmark = pytest.mark.filterwarnings("ignore:The model cannot tell the classes")
 QUIET = "trainer.enable_progress_bar=false"
 TINY = ["size=small", "model.width=2", "trainer.max_epochs=1", QUIET]
-# At the paper's size and the small one, counted from the papers' figures and tables: seeds × streams × methods.
+# At the paper's size and the small one, counted from the papers' figures: seeds × streams × methods.
 JOBS = {
     "ols_clean": [3 * 2 * 3 * 15] * 2,
     "ols_mild": [3 * 6 * 3 * 15] * 2,
