@@ -126,6 +126,30 @@ def test_a_step_that_prepares_its_own_images(case):
     assert torch.equal(predicted(ScalesAndBypasses(), told, floats), expected(case))
 
 
+@pytest.mark.parametrize("case", KINDS)
+def test_a_forward_that_returns_classes(case):
+    class Decides(Host):
+        def forward(self, x):
+            return self.net(x).argmax(1)
+
+    assert torch.equal(predicted(Decides(), callbacks(case)), expected(case).argmax(1))
+
+
+def test_a_forward_that_returns_features_is_not_taken_for_the_classifier():
+    class Embeds(TwoParts):
+        def forward(self, x):
+            return self.net(x)
+
+        def scores(self, x):
+            return self.head(self(x))
+
+    host = Embeds()
+    with pytest.raises(ofu.OfuError, match="gives features"):
+        predicted(host, callbacks("tent"))
+    whole = nn.Sequential(host.net, host.head)
+    assert torch.equal(predicted(host, callbacks("tent", network=whole)), expected("tent"))
+
+
 def test_two_networks_need_a_name():
     def host():
         made = NoForward()

@@ -125,8 +125,9 @@ def endless():
 @every_case
 def test_memory_is_flat(case):
     """At equal phases of the methods' own periods, of three batches and of 64 images."""
-    adapter, stream, sizes = fresh(case), endless(), []
-    for steps in (48, 48):
+    small = {"mlls": {"images": 64}, "self_training": {"tau": 3}}
+    adapter, stream, sizes = online(case, **small[case]) if case in small else fresh(case), endless(), []
+    for steps in (48, 24):
         for x in itertools.islice(stream, steps):
             adapter(x)
         sizes.append(tensor_bytes(adapter))

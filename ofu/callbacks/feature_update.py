@@ -9,7 +9,7 @@ from ofu.engine.adapter import Adapter
 from ofu.engine.step import Step
 from ofu.errors import OfuError, check_choice, check_number
 from ofu.nn.modes import batch_norms, modes_restored
-from ofu.nn.objectives import Objective, load_own_weights, make_objective, own_weights
+from ofu.nn.objectives import MoCo, Objective, Rotation, load_own_weights, make_objective, own_weights
 from ofu.seeding import seeded
 
 log = logging.getLogger(__name__)
@@ -98,6 +98,10 @@ class FeatureUpdate(Adapter):
 
     def loss_on(self, x: Tensor, draw: torch.Generator, *columns: Tensor) -> Tensor:
         context = self.context
+        if x.ndim != 4 and isinstance(self.objective, Rotation | MoCo):
+            raise OfuError(
+                f"This loss takes images (B, C, H, W), not the shape {tuple(x.shape)}. Use ssl=entropy."
+            )
         with torch.no_grad():
             inputs, targets = self.objective.pose(x, context.normalisation, draw)
         return self.objective(context.run(inputs), targets)

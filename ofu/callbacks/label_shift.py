@@ -1,15 +1,15 @@
 """What the label-shift adapters share: a calibrated posterior, and BBSE's evidence from it."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ofu.callbacks.twins import twins_in, warn_of
 from ofu.engine.adapter import Adapter
 from ofu.engine.source import Embedded
 from ofu.engine.step import Step
-from ofu.errors import OfuError, OfuWarning, check_choice
+from ofu.errors import OfuError, check_choice
 from ofu.limits import MAX_CONFUSION_CLASSES, check_limit
 from ofu.maths import bbse, simplex
 from ofu.maths.calibration import KINDS, Calibration, calibrate
@@ -41,13 +41,8 @@ class LabelShift(Adapter):
             )
         name = f"posterior {self.calibration_kind} {self.hard} {self.uses_confusion}"
         self._adopt(context.remember(name, lambda: self._fit(context.held_out())))
-        if self.inverse is not None and len(alike := (self.inverse.blindness > 0.1).nonzero()):
-            warnings.warn(
-                f"The model cannot tell the classes {context.name_classes(alike)} apart, so shifts among "
-                "them are not corrected.",
-                OfuWarning,
-                stacklevel=2,
-            )
+        blind = None if self.inverse is None else (self.inverse.blindness > 0.1).nonzero()
+        warn_of(context, twins_in(context, self.calibration) if blind is None else blind)
 
     def recalibrate(self, val: Embedded, train: Embedded | None) -> None:
         """Follow a refitted network, given source data embedded by it."""

@@ -8,6 +8,7 @@ from ofu.engine.source import Embedded, balanced
 from ofu.engine.step import Step
 from ofu.errors import OfuError, check_number
 from ofu.maths.estimator import Estimator
+from ofu.maths.rogd import ROGD
 from ofu.maths.simplex import project, safe_log
 from ofu.nn.network import Network
 
@@ -40,6 +41,9 @@ class Reweight(LabelShift):
         if self.estimator.uses_examples:
             self._show_examples(self.context.held_out())
         self.marginal = self._floored(project(self.estimator.marginal))
+        if isinstance(self.estimator, ROGD) and self.context.setup.prior is None:
+            # It moves slowly, so it sets out from the training mix that the fitted biases imply, not from val's.
+            self.estimator.marginal = (self.context.source_prior.log() - self.calibration.bias).softmax(0)
 
     def recalibrate(self, val: Embedded, train: Embedded | None) -> None:
         super().recalibrate(val, train)

@@ -52,6 +52,12 @@ class Context:
             features, logits = network(as_input(x, network.model).clone())  # It may work in place.
         return Output(features.float(), logits.float())
 
+    def infer(self, x: Tensor) -> Output:
+        """`run`, a little faster, for a network that is never trained."""
+        with torch.inference_mode():
+            features, logits = self.run(x)
+        return Output(features.clone(), logits.clone())
+
     def descend(self, optimiser: Optimizer, loss: Tensor) -> None:
         self.precision.descend(optimiser, loss)
 

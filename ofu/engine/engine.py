@@ -58,6 +58,7 @@ class Engine:
         self.model, self.method, self.setup, self.precision = model, method, setup, precision
         self.adapters, self.channels_last = method.adapters, channels_last
         self.alters_model = any(adapter.alters_model for adapter in self.adapters)
+        self._graph = any(adapter.needs_graph for adapter in self.adapters)
         self.source = Source(setup.val, setup.train, setup.examples)
         self.started = False
         self.initial: dict[str, Tensor] = {}
@@ -134,10 +135,10 @@ class Engine:
         self.precision.reset()
         with modes_restored(self.model):
             self.model.eval().requires_grad_(False)
-            self.mean_prediction = self.context.source_prior.clone()
             for adapter in self.adapters:
                 adapter.context = self.context
                 adapter.start()
+            self.mean_prediction = self.context.source_prior.clone()
         self.precision.reset()  # A new adapter may have fitted something just now, and a reset one has not.
 
     def open(self) -> None:
@@ -211,10 +212,10 @@ class Engine:
         )
 
     def _forward(self, x: Tensor, keep_graph: bool) -> Output:
-        forward: Forward = self.context.run
+        forward: Forward = self.context.run if self.alters_model or self._graph else self.context.infer
         for adapter in self.adapters:
             forward = functools.partial(adapter.forward, proceed=forward)
-        graph = keep_graph and any(adapter.needs_graph for adapter in self.adapters)
+        graph = keep_graph and self._graph
         with torch.set_grad_enabled(graph), explained(x):
             output = forward(x)
         if output.logits.shape != (expected := (len(x), self.context.classes)):

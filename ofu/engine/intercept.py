@@ -61,6 +61,9 @@ class Interception:
         for module in map(engine.model.get_submodule, engine.survey.entries):
             self._hooks.callback(_set_forward, module, vars(module).get("forward"))
             _set_forward(module, partial(self._stand_in, module.forward))
+        for layer in engine.model.modules() if self.verify else ():
+            if isinstance(layer, nn.Linear):
+                self._hooks.enter_context(layer.register_forward_pre_hook(self._check_final))
         last = engine.model if engine.survey.head is None else engine.context.network.head
         self._hooks.enter_context(last.register_forward_hook(self._replace_output))
 
@@ -72,6 +75,13 @@ class Interception:
             self._as_engine(self.engine.start, x)
             self._attach()
         self._x = x.clone()
+
+    def _check_final(self, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if not self._busy and arguments and arguments[0] is self._answer:
+            raise OfuError(
+                "The host's forward gives features, which its step then classifies. Give the whole classifier: "
+                "network=torch.nn.Sequential(backbone, head)."
+            )
 
     def _as_engine(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """The engine's own passes go through the same modules, and must be let through."""

@@ -1,7 +1,7 @@
 """Autocast and the gradient scaler."""
 
 import copy
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -42,8 +42,10 @@ class Precision:
         self.scaler = copy.deepcopy(self._unused_scaler)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        # No cache: a cast that a host made without a graph would cut our gradients off from the weights.
         dtype = AUTOCAST.get(self.name)
+        if dtype is None and not torch.is_autocast_enabled(self.device.type):
+            return nullcontext()
+        # No cache: a cast that a host made without a graph would cut our gradients off from the weights.
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
     def descend(self, optimiser: Optimizer, loss: Tensor) -> None:

@@ -1,23 +1,27 @@
 """Rows with a NaN or an infinity in them: finding them, and working around them."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from ofu.nn.network import Output
 
+LARGEST_PIXEL = 1e18
+"""Larger values, such as the fill values 1e20 and −3.4e38 of raster files, make a variance infinite."""
+
+
+def _bound(x: Tensor) -> float:
+    return min(torch.finfo(x.dtype).max, LARGEST_PIXEL if x.ndim > 2 else torch.finfo(torch.float32).max)
+
 
 def _finite(x: Tensor) -> Tensor:
-    return x.isfinite().flatten(1).all(1)
+    return (x.abs() <= _bound(x) if x.is_floating_point() else x.isfinite()).flatten(1).all(1)
 
 
 def finite_rows(x: Tensor) -> Tensor | None:
     """A mask of the finite rows, or None if that is all of them. It waits for the device."""
-    if not x.is_floating_point() or math.isfinite(x.sum().item()):
+    if not x.is_floating_point() or not x.numel() or x.abs().max().item() <= _bound(x):
         return None
-    usable = _finite(x)
-    return None if usable.all() else usable
+    return _finite(x)
 
 
 def spread(rows: Tensor, usable: Tensor) -> Tensor:
@@ -27,10 +31,15 @@ def spread(rows: Tensor, usable: Tensor) -> Tensor:
     return full
 
 
+def tamed(x: Tensor) -> Tensor:
+    """With 0 for each bad value."""
+    return x.where(x.abs() <= _bound(x), 0) if x.is_floating_point() else x
+
+
 def _stand_in(x: Tensor, usable: Tensor) -> Tensor:
     """Each unusable row becomes a copy of the first usable one. If there is none, bad values become 0."""
     rows = torch.where(usable, torch.arange(len(x), device=x.device), usable.byte().argmax())
-    return x.index_select(0, rows).nan_to_num(0, 0, 0)
+    return tamed(x.index_select(0, rows))
 
 
 class Mask:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ofu.engine.rows import tamed
 from ofu.engine.setup import Setup
 from ofu.errors import OfuError, OfuWarning, first_line
 from ofu.limits import MAX_BATCH, MAX_BATCH_VALUES, MAX_CLASSES, MAX_SIDE, check_limit
@@ -67,7 +68,7 @@ def explained(x: Tensor, origin: str = "") -> Iterator[None]:
 
 def survey(model: nn.Module, sample: Tensor, setup: Setup, channels_last: bool, origin: str = "") -> Survey:
     """Try the model on two rows of `sample`, leaving it as it was."""
-    x = sample[:2].nan_to_num(0, 0, 0) if len(sample) else sample.new_zeros(2, *sample.shape[1:])
+    x = tamed(sample[:2]) if len(sample) else sample.new_zeros(2, *sample.shape[1:])
     x = as_input(x, model)
     with modes_restored(model), explained(sample, origin):
         network = Network(model, find_head(model.eval(), x.clone(), setup.head))

@@ -101,7 +101,8 @@ def find_head(model: nn.Module, x: Tensor, name: str | None = None) -> str | Non
         ):
             raise OfuError(f"head={name!r} is not the last layer: the model gives {result.shape[1]} scores.")
         return name
-    if not (returned := _returned(result)):
+    if not (returned := [t for t in _returned(result) if t.ndim == 2 and t.is_floating_point()]):
+        # The model returns decisions, such as an argmax.
         return next(reversed(calls), None)
     givers = (next((n for n in reversed(calls) if _same_scores(calls[n], t)), None) for t in returned)
     heads = list(dict.fromkeys(n for n in givers if n is not None))
