@@ -4,16 +4,14 @@ import copy
 import functools
 import logging
 import sys
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
-from torch.nn.modules.loss import _Loss
-from torchmetrics import Metric, MetricCollection
 
 from ofu.engine.adapter import Adapter
+from ofu.engine.classifier import classifier_of
 from ofu.engine.engine import Engine
 from ofu.engine.examples import inputs_of
 from ofu.engine.intercept import Interception
@@ -21,20 +19,20 @@ from ofu.engine.precision import Precision
 from ofu.engine.saving import fits
 from ofu.engine.screening import ModelFailed
 from ofu.engine.state import set_weights, weights_of
-from ofu.errors import OfuError, check_choice, check_number
+from ofu.errors import OfuError, check_number
 from ofu.methods import DEFAULT, Choice, make_method
+from ofu.nn.network import is_compiled
 from ofu.options import defaults_of
 
 log = logging.getLogger(__name__)
 STAGES = ("test", "predict")
-NOT_LAYERS = (Metric, MetricCollection, _Loss)
 
 
 class Adaptation(Callback):
     """Runs the Trainer's `Adapter` callbacks in `test` and `predict`, and holds their state and shared keywords.
 
     The host's own step runs unchanged, and gets the adapted logits from its classifier. `network` is that
-    classifier, or its name in the host; by default it is the host, or its submodules in order if it has no `forward`.
+    classifier, or its name in the host; by default it is the host, or its submodules if no `forward` takes images.
     `inputs` gives the classifier's input for a batch, where ofu cannot see it. With `restore`, the host gets
     its weights back after each run. Signals go to the Trainer's loggers every `log_every` batches.
     """
@@ -96,7 +94,7 @@ class Adaptation(Callback):
             engine.restore_weights()
         self._forget()
 
-    def _forget(self, *_: Any) -> None:
+    def _forget(self, *_: Any, **__: Any) -> None:
         self.engine = self._saved = None
 
     # Training makes a new source model, and a checkpoint brings its own state or none.
@@ -125,7 +123,7 @@ class Adaptation(Callback):
         self._modes = [(module, module.training) for module in pl_module.modules()]
 
     def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        model, setup, saved = self._classifier(pl_module), copy.copy(self.shared), self._saved
+        model, setup, saved = classifier_of(pl_module, self.network), copy.copy(self.shared), self._saved
         if setup.head is not None:  # It may be named as in the host or as in the classifier.
             layer = dict(pl_module.named_modules()).get(setup.head)
             names = [name for name, module in model.named_modules() if module is layer]
@@ -141,6 +139,7 @@ class Adaptation(Callback):
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self.engine = None
         engine = Engine(model, method, setup, Precision(trainer.precision, pl_module.device, scaler))
+        engine.compiled |= is_compiled(pl_module)
         if saved is not None:
             engine.load_state_dict(saved)
         try:
@@ -152,22 +151,6 @@ class Adaptation(Callback):
         self._logged = engine.context.clock if engine.started else 0
         self._verified: set[int] = set()
 
-    def _classifier(self, host: LightningModule) -> nn.Module:
-        if isinstance(self.network, nn.Module):
-            return self.network
-        if self.network is not None:
-            check_choice("network", self.network, [name for name, _ in host.named_modules()])
-            return host.get_submodule(self.network)
-        # By name, since pytorch_lightning's LightningModule is another class.
-        if getattr(host.forward, "__qualname__", "") != LightningModule.forward.__qualname__:
-            return host
-        children = [child for child in host.children() if next(child.parameters(), None) is not None]
-        if len(children) == 1:
-            return children[0]
-        # A guess, which the first batch checks against the host's own pass.
-        layers = [(n, m) for n, m in host.named_children() if not isinstance(m, NOT_LAYERS)]
-        return nn.Sequential(OrderedDict(layers))
-
     def _before_batch(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
@@ -177,7 +160,13 @@ class Adaptation(Callback):
         )
 
     def _after_batch(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         engine, step, self._step = self.engine, self._step, None
         assert engine is not None and step is not None
@@ -197,7 +186,7 @@ class Adaptation(Callback):
             for logger in trainer.loggers:
                 logger.log_metrics({f"ofu/{name}": value for name, value in signals.items()}, self._logged)
 
-    def _finish(self, trainer: Trainer, *_: Any) -> None:
+    def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._step is not None:
             self._step.close()
         engine, running, self._step, self._running = self.engine, self._running, None, False
@@ -220,7 +209,7 @@ class Adaptation(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         modes, self._modes = self._modes, []
         try:
-            self._finish(trainer)
+            self._finish(trainer, pl_module)
         finally:
             for module, training in modes:
                 module.training = training
@@ -266,5 +255,6 @@ def make_callbacks(method: Choice = DEFAULT, **keywords: Any) -> list[Callback]:
     callbacks: list[Callback] = [adaptation, *adaptation.method.adapters]
     if "pytorch_lightning" in sys.modules:
         for callback in callbacks:
-            callback.__class__ = _for_both_lightnings(type(callback))
+            kind: type = type(callback)
+            callback.__class__ = _for_both_lightnings(kind)
     return callbacks

@@ -82,6 +82,22 @@ class Returns(Host):
         return self(x)["logits"]
 
 
+class TakesTheBatch(Host):
+    def forward(self, batch):
+        return self.net(batch["image"])
+
+    def scores(self, x):
+        return self({"image": x})
+
+
+class TakesLabels(Host):
+    def forward(self, x, y):
+        return self.net(x)
+
+    def scores(self, x):
+        return self(x, None)
+
+
 class Stock(LightningModule):
     """Lightning's own predict_step, and no call of a submodule that is the whole classifier."""
 
@@ -89,14 +105,26 @@ class Stock(LightningModule):
         super().__init__()
         self.layers = nn.ModuleList(toys.model())
 
-    def forward(self, x):
+    def forward(self, batch):
         for layer in self.layers:
-            x = layer(x)
-        return x
+            batch = layer(batch)
+        return batch
 
 
 @pytest.mark.parametrize(
-    "host", [NoForward, TwoParts, Bypass, CallsForward, Twice, LogSoftmax, Returns, Stock]
+    "host",
+    [
+        NoForward,
+        TwoParts,
+        Bypass,
+        CallsForward,
+        Twice,
+        LogSoftmax,
+        Returns,
+        TakesTheBatch,
+        TakesLabels,
+        Stock,
+    ],
 )
 @pytest.mark.parametrize("case", KINDS)
 def test_however_the_host_calls_its_layers(case, host):
@@ -234,6 +262,23 @@ def test_a_host_that_imports_pytorch_lightning(case, tmp_path):
     first.save_checkpoint(tmp_path / "host.ckpt")
     after = predicted(Old(), callbacks(case), BATCHES[4:], tmp_path / "host.ckpt", kind=pl.Trainer)
     assert torch.equal(torch.cat([*before, after]), expected(case))
+
+
+@pytest.mark.parametrize("case", ["flhftl", "tent"])
+def test_a_compiled_host_or_network(case):
+    def backend(graph, _):
+        pytest.fail("Compiled code would not see hooks that are added later.")
+
+    for host in (torch.compile(Host(), backend=backend), Host(torch.compile(toys.model(), backend=backend))):
+        assert torch.equal(predicted(host, callbacks(case)), expected(case))
+    assert torch.equal(feed(online(case, torch.compile(toys.model(), backend=backend))), expected(case))
+
+
+def test_a_host_made_in_inference_mode_is_refused():
+    with torch.inference_mode():
+        host = Host()
+    with pytest.raises(ofu.OfuError, match="inference_mode"):
+        predicted(host, callbacks("tent"))
 
 
 def test_callbacks_composed_by_hand():

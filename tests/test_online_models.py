@@ -143,6 +143,12 @@ def test_a_method_that_needs_layers_refuses_a_black_box_with_advice(case):
         online(case, nn.Identity(), val=val, train=val)
 
 
+def test_a_black_box_may_answer_in_plain_lists():
+    box = toys.model()
+    adapter = ofu.Online(nn.Identity(), "fth", val=(box(toys.VAL[0]).tolist(), toys.VAL[1].tolist()))
+    assert_close(feed(adapter, [box(x).tolist() for x in BATCHES]), expected("fth"), atol=1e-4, rtol=0)
+
+
 def test_probabilities_are_noticed():
     with pytest.warns(ofu.OfuWarning, match="look like probabilities"):
         ofu.Online(nn.Identity(), "fth", val=(toys.model()(toys.VAL[0]).softmax(1), toys.VAL[1]))

@@ -49,7 +49,7 @@ class UOGD(LabelShift):
             self.context.setup.prior is None
         ):  # The model's own biases tell of its training mix; val's may not.
             head[:, -1] -= self.calibration.bias
-        radius = 2 * head.norm()
+        radius = 2 * head.norm().clamp_min(1e-6)
         rate = radius / (gradient_bound(head, self.features, self.labels) * math.sqrt(self.context.horizon))
         self.learners = HeadLearners(head, self._rates(rate), radius, self.context.horizon)
 

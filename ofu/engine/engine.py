@@ -64,7 +64,7 @@ class Engine:
         self.initial: dict[str, Tensor] = {}
         """The source weights, if the method may change them."""
         self.skipped: int | Tensor = 0
-        self._compiled, self._warned = is_compiled(model), False
+        self.compiled, self._warned = is_compiled(model), False
         self._undo: ExitStack | None = None
         for adapter in self.adapters:
             adapter.check(model)
@@ -89,7 +89,7 @@ class Engine:
 
     def hold_eager(self, stack: ExitStack) -> None:
         """Compiled code would ignore the hooks that are added after its first run."""
-        if self._compiled:
+        if self.compiled:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
 
     def start_from_source(self) -> None:

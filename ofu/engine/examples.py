@@ -19,6 +19,13 @@ class NoInputs(OfuError):
     """A batch holds nothing that looks like the model's input."""
 
 
+def _is_table(value: Any) -> bool:
+    """Whether it is rows of plain numbers, as a web service gives its scores."""
+    if not isinstance(value, list) or not value or not all(isinstance(row, list) for row in value):
+        return False
+    return len(set(map(len, value))) == 1 and all(isinstance(v, int | float) for row in value for v in row)
+
+
 def inputs_of(batch: Any) -> Tensor:
     """The images in a tensor, an array, a tuple that starts with them, or a dict."""
     if isinstance(batch, Mapping):
@@ -28,8 +35,10 @@ def inputs_of(batch: Any) -> Tensor:
         batch = next(
             (batch[key] for key in INPUT_KEYS if key in batch), tensors[0] if len(tensors) == 1 else batch
         )
-    elif isinstance(batch, tuple | list) and batch:
+    elif isinstance(batch, tuple | list) and batch and not _is_table(batch):
         batch = batch[0]
+    if _is_table(batch):
+        batch = np.array(batch, dtype=np.float32)
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "fiu":
         return torch.tensor(np.ascontiguousarray(batch))
     if not isinstance(batch, Tensor):
@@ -132,7 +141,9 @@ def _convert(data: Any, name: str) -> Examples:
     if isinstance(data, Examples):
         return data
     if isinstance(data, Mapping | Tensor | np.ndarray | str) or (
-        isinstance(data, tuple | list) and data and isinstance(data[0], Tensor | np.ndarray)
+        isinstance(data, tuple | list)
+        and data
+        and (isinstance(data[0], Tensor | np.ndarray) or _is_table(data[0]))
     ):
         return _Tensors(*_pair(data, name))
     if isinstance(data, IterableDataset):

@@ -12,7 +12,7 @@ from ofu.engine.engine import Engine, Prediction
 from ofu.engine.examples import NoInputs
 from ofu.engine.screening import ModelFailed
 from ofu.errors import OfuError
-from ofu.nn.network import Output, alike, logits_in
+from ofu.nn.network import Output, alike
 
 HINT = (
     "Name the classifier with network=, or give inputs=, a function from a batch to the classifier's input."
@@ -100,7 +100,7 @@ class Interception:
     def _replace_output(self, _: nn.Module, arguments: tuple[Any, ...], output: Any) -> Tensor | None:
         if self._busy or output is self._answer:
             return None
-        if logits_in(output) is not output:
+        if not isinstance(output, Tensor):
             raise OfuError("The classifier returns no plain tensor. Name its last linear layer with head=.")
         features = output if self.engine.survey.head is None else arguments[0]
         return self._once(output, self._predict_after, features, output)

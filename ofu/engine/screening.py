@@ -121,4 +121,4 @@ def _works_channels_last(network: Network, x: Tensor, logits: Tensor) -> bool:
 
 
 def to_layout(model: nn.Module, layout: torch.memory_format) -> None:
-    model.to(memory_format=layout)  # type: ignore[call-overload]
+    model.to(memory_format=layout)

@@ -51,8 +51,9 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def is_compiled(model: nn.Module) -> bool:
-    """Whether any part has been through `torch.compile`, as a wrapper or in place."""
-    return any(hasattr(m, "_orig_mod") or getattr(m, "_compiled_call_impl", None) for m in model.modules())
+    """Whether any part has been through `torch.compile`, as a wrapper, in place, or as a Trainer unwraps it."""
+    marks = ("_orig_mod", "_compiled_call_impl", "_compiler_ctx")
+    return any(getattr(module, mark, None) is not None for module in model.modules() for mark in marks)
 
 
 def copy_of(model: nn.Module) -> nn.Module:
