@@ -4,7 +4,7 @@
     python benchmarks/outside_models.py DIR/eurosat dinov2 frozen flhftl tent --batches 50 --streams classes
 
 Needs the `timm` extra, and downloads the weights from Hugging Face. Each seed splits the folder anew: 45% to
-fit the head, 15% for validation, and 40% to draw streams from. In the stream "classes", the class mix is drawn
+fit the head, 15% for validation, and 40% to draw streams from. In the stream "classes", the mix is drawn
 from a Dirichlet(0.3) every 25 batches of 16. In "fog", the second half is also under fog of severity 3. Every
 method has its default options. Errors are merged into benchmarks/results/outside_models.json.
 """

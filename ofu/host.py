@@ -29,10 +29,10 @@ STAGES = ("test", "predict")
 
 
 class Adaptation(Callback):
-    """Runs the Trainer's `Adapter` callbacks in `test` and `predict`, and holds their state and shared keywords.
+    """Runs the Trainer's `Adapter` callbacks in `test` and `predict`, and holds their state and keywords.
 
     The host's own step runs unchanged, and gets the adapted logits from its classifier. `network` is that
-    classifier, or its name in the host; by default it is the host, or its submodules if no `forward` takes images.
+    classifier, or its name in the host; by default the host, or its submodules if no `forward` takes images.
     `inputs` gives the classifier's input for a batch, where ofu cannot see it. With `restore`, the host gets
     its weights back after each run. Signals go to the Trainer's loggers every `log_every` batches.
     """

@@ -171,7 +171,7 @@ def test_missing_training_data_is_named(options):
 def test_a_misspelt_option_is_named_and_a_shared_one_is_accepted(case):
     name = drivers.CASES[case][0]
     for build in (lambda **more: online(case, **more), lambda **more: ofu.make_callbacks(name, **more)):
-        with pytest.raises(ofu.OfuError, match="'horizn'. Did you mean 'horizon'"):
+        with pytest.raises(ofu.OfuError, match=r"'horizn'\. Did you mean 'horizon'"):
             build(horizn=10)
     shared = {"ssl": "none", "ssl_lr": 1e-3, "tau": 5, "refit": "fast", "ods": "none", "head": "8", "seed": 3}
     shared |= {"source_prior": [1, 1, 1], "mean": 0.0, "std": [1, 1, 1], "horizon": 50, "precision": 32}

@@ -48,7 +48,7 @@ def adapts_or_advises(case, norm, classes):
     ):
         with pytest.raises(ofu.OfuError, match=r"has none\. Use "):
             online(case, model, val=(x, y), train=(x, y), **more)
-        return
+        return None
     adapter, stream = online(case, model, val=(x, y), train=(x, y), **more), x[y % 2 == 0][:16].split(8) * 2
     logits = feed(adapter, stream)
     assert logits.shape == (32, classes)

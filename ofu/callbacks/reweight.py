@@ -42,7 +42,7 @@ class Reweight(LabelShift):
             self._show_examples(self.context.held_out())
         self.marginal = self._floored(project(self.estimator.marginal))
         if isinstance(self.estimator, ROGD) and self.context.setup.prior is None:
-            # It moves slowly, so it sets out from the training mix that the fitted biases imply, not from val's.
+            # It moves slowly, so it sets out from the training mix that the biases imply, not from val's.
             self.estimator.marginal = (self.context.source_prior.log() - self.calibration.bias).softmax(0)
 
     def recalibrate(self, val: Embedded, train: Embedded | None) -> None:

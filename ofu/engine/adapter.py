@@ -75,7 +75,7 @@ class Adapter(Callback):
         """Change a plain copy of the current network so that it predicts as this adapter now does."""
         if type(self).refine is not Adapter.refine or type(self).forward is not Adapter.forward:
             raise OfuError(
-                f"Cannot export: {type(self).__name__} changes predictions and does not write that into weights."
+                f"Cannot export: {type(self).__name__} changes predictions, and puts none of it in weights."
             )
 
     def state(self) -> dict[str, Any]:

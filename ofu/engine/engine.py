@@ -44,7 +44,7 @@ class Prediction(NamedTuple):
 class Engine:
     """Adapts `model` in place. It starts at the first chance: from source data, a saved state or a batch.
 
-    With `channels_last`, the model is put in that layout if a trial shows that it gives the same logits there.
+    With `channels_last`, the model is put in that layout if a trial gives the same logits there.
     """
 
     def __init__(
@@ -259,7 +259,7 @@ class Engine:
 
     def _report(self, skipped: int) -> None:
         if skipped and not self._warned:
-            message = "Some inputs, or the model's outputs for them, are NaN or infinite. They are skipped and counted."
+            message = "Some inputs, or their logits, are NaN or infinite. They are skipped and counted."
             warnings.warn(message, OfuWarning, stacklevel=2)
             self._warned = True
 
@@ -289,6 +289,6 @@ class Engine:
             return saving.save(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The model may have the source weights or the saved ones. A state that is refused changes nothing."""
+        """The model may have the source weights or the saved ones. A refused state changes nothing."""
         with self.working():
             saving.load(self, state)

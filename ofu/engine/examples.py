@@ -122,7 +122,7 @@ Data = Examples | tuple[Any, Any] | Dataset[Any] | Iterable[Any] | Callable[[], 
 
 
 def as_examples(data: Data, name: str) -> Examples:
-    """Accepts an (x, y) pair, a Dataset, a DataLoader, any iterable of batches, or a function returning one."""
+    """From an (x, y) pair, a Dataset, a DataLoader, an iterable of batches, or a function returning one."""
     examples = _convert(data, name)
     if not len(examples):
         raise OfuError(f"{name} holds no examples.")

@@ -79,7 +79,7 @@ class Interception:
     def _check_final(self, _: nn.Module, arguments: tuple[Any, ...]) -> None:
         if not self._busy and arguments and arguments[0] is self._answer:
             raise OfuError(
-                "The host's forward gives features, which its step then classifies. Give the whole classifier: "
+                "The host's forward gives features, which its step then classifies. Give both parts: "
                 "network=torch.nn.Sequential(backbone, head)."
             )
 
@@ -113,7 +113,7 @@ class Interception:
             self._seen.append(self.prediction.raw)
         elif not any(alike(mark, seen) for seen in self._seen):
             raise OfuError(
-                "The host calls its classifier twice in one batch, on different inputs. ofu adapts one pass a batch."
+                "The host calls its classifier twice in one batch, on different inputs. ofu adapts one pass."
             )
         self._answer = self.prediction.logits.to(torch.promote_types(mark.dtype, torch.float32), copy=True)
         return self._answer

@@ -22,7 +22,7 @@ NO_GRADIENT = (
 
 
 class Precision:
-    """One of Lightning's precision settings. As there, `16-mixed` means bf16 on a CPU unless given a scaler."""
+    """A precision in Lightning's spelling. As there, `16-mixed` means bf16 on a CPU with no scaler."""
 
     def __init__(self, name: str | int, device: torch.device, scaler: GradScaler | None = None) -> None:
         self.name = SPELLINGS.get(str(name), str(name))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ofu.nn.network import Output
 
-LARGEST_PIXEL = 1e18
+LARGEST_PIXEL = 2.0**60
 """Larger values, such as the fill values 1e20 and −3.4e38 of raster files, make a variance infinite."""
 
 
@@ -19,9 +19,10 @@ def _finite(x: Tensor) -> Tensor:
 
 def finite_rows(x: Tensor) -> Tensor | None:
     """A mask of the finite rows, or None if that is all of them. It waits for the device."""
-    if not x.is_floating_point() or not x.numel() or x.abs().max().item() <= _bound(x):
+    if not x.is_floating_point() or not x.numel():
         return None
-    return _finite(x)
+    (least, most), bound = x.aminmax(), _bound(x)
+    return None if least.item() >= -bound and most.item() <= bound else _finite(x)
 
 
 def spread(rows: Tensor, usable: Tensor) -> Tensor:
@@ -43,7 +44,7 @@ def _stand_in(x: Tensor, usable: Tensor) -> Tensor:
 
 
 class Mask:
-    """Keeps bad rows out of a step without waiting for the device, and so without changing the batch's size."""
+    """Keeps bad rows out of a step without waiting for the device, and so at the batch's own size."""
 
     def __init__(self, x: Tensor) -> None:
         self.usable = _finite(x)
