@@ -7,13 +7,16 @@ from torch import Tensor
 
 from ofu.callbacks.prior_norm import PriorMatchedNorm
 from ofu.callbacks.reweight import Reweight
+from ofu.callbacks.twins import twins_in, warn_of
 from ofu.engine.source import Embedded
 from ofu.engine.step import Step
+from ofu.errors import OfuError
 from ofu.maths.calibration import Calibration, calibrate, class_weights
 from ofu.maths.estimator import Estimator, Evidence
+from ofu.maths.misfit import Expected
 from ofu.maths.simplex import total_variation
 
-POSTERIOR = "posterior"
+NOTE = "cautious reweighting"
 
 
 def shrunk_calibration(logits: Tensor, labels: Tensor, prior: Tensor) -> Calibration:
@@ -37,30 +40,34 @@ def shrunk_calibration(logits: Tensor, labels: Tensor, prior: Tensor) -> Calibra
 
 
 class CautiousReweight(Reweight):
-    """`Reweight` with shrunk class biases, which distrusts a label shift that comes with lost confidence.
+    """`Reweight` with shrunk class biases, which follows only a shift that label shift alone explains.
 
     Shifted images push predictions toward some classes. That looks like label shift, and reweighting would
-    add to it. Unless a `PriorMatchedNorm` removes that bias, the share of predictions spoilt is estimated from
-    the fall in confidence, and only a shift of the marginal larger than they could explain is followed.
+    add to it. So the last `MEMORY` images' scores are compared with those of source images of the same classes,
+    and the reweighting fades out as the marginal's shift falls to what their misfit could have caused.
     """
 
-    stateful = (*Reweight.stateful, "confidence", "lost", "count", "trust")
-    MEMORY, REACH = 256, 2.0
+    stateful = (*Reweight.stateful, "expected", "residual", "count", "spoilt", "suspect")
+    MEMORY = 256
+    MOST_SUSPECT = 0.2
+    """A `PriorMatchedNorm` at work removes most of the bias, however unsure the predictions remain."""
 
     def __init__(self, estimator: Estimator, floor: float = 0.01, calibration: str = "bias") -> None:
         super().__init__(estimator, floor, calibration)
+        if estimator.uses_confusion or estimator.uses_examples:
+            name = type(estimator).__name__
+            raise OfuError(f"CautiousReweight takes LikelihoodTracker or MLLS. Give {name} to Reweight.")
 
     def start(self) -> None:
         context = self.context
         self._adopt(
             context.remember(f"cautious {self.calibration_kind}", lambda: self._fit(context.held_out()))
         )
+        warn_of(context, twins_in(context, self.calibration))
         self.estimator.start(context.source_prior.clone(), context.horizon)
-        self.marginal = context.source_prior.clone()
-        self.lost, self.trust = self.marginal.new_zeros(()), self.marginal.new_ones(())
-        self.count = 0
-        norm = context.find(PriorMatchedNorm)
-        self.sceptical = norm is None or not norm.removes_bias
+        self.marginal, self.count = context.source_prior.clone(), 0
+        self.residual = torch.zeros_like(self.expected.deviations)
+        self.spoilt, self.suspect = self.expected.judge(self.residual, 1, self.marginal)
 
     def _fit(self, val: Embedded) -> list[Any]:
         prior = self.context.source_prior
@@ -68,41 +75,43 @@ class CautiousReweight(Reweight):
             calibration = shrunk_calibration(val.logits, val.labels, prior)
         else:
             calibration = calibrate(val.logits, val.labels, prior, self.calibration_kind)
-        top = calibration(val.logits).softmax(1).amax(1).double()
-        totals = torch.zeros_like(prior).index_add_(0, val.labels, top)
-        by_class = (totals + 5 * top.mean()) / (val.labels.bincount() + 5)
-        # How much less confident the model expects to be when it is wrong.
-        gap = top.mean() - top @ (1 - top) / (1 - top).sum().clamp_min(1e-12)
-        return [calibration, None, [by_class, gap.clamp(0.05, 1), top.std(), top.new_tensor(1 / len(top))]]
+        return [calibration, None, Expected.fit(calibration(val.logits), val.labels)]
 
     def _adopt(self, fitted: list[Any]) -> None:
         super()._adopt(fitted)
-        self.confidence = fitted[2]
+        self.expected = Expected(*fitted[2])
+
+    def _trust(self, marginal: Tensor) -> Tensor:
+        norm, suspect = self.context.find(PriorMatchedNorm), self.suspect
+        if norm is not None and norm.removes_bias:
+            suspect = suspect.clamp_max(self.MOST_SUSPECT)
+        return (
+            (1 - (suspect / total_variation(marginal, self.context.source_prior)) ** 4).clamp_min(0).float()
+        )
 
     def _log_ratio(self, marginal: Tensor) -> Tensor:
-        return super()._log_ratio(marginal) * self.trust.float()
+        return super()._log_ratio(marginal) * self._trust(marginal)[..., None]
 
     def refine(self, step: Step) -> Tensor:
-        posterior = step.notes[POSTERIOR] = self.posterior(step.raw)
+        # EM magnifies a small bias in unsure predictions into a large shift. Counting votes does not.
+        hardness = (1 + 4 * self.spoilt).clamp_max(2)
+        posterior = (self.calibration(step.raw.detach()) * hardness).softmax(1, dtype=torch.float64)
         informed = self.estimator.peek(posterior)
         marginal = self.marginal if informed is None else self._floored(informed)
-        return self.calibration(step.logits) + self._log_ratio(marginal)
-
-    def evidence(self, step: Step) -> Evidence:
-        # The very tensor that the estimator peeked at, so that it can reuse its work.
-        return Evidence(step.notes[POSTERIOR], step.notes[POSTERIOR].mean(0))
+        step.notes[NOTE] = posterior, super()._log_ratio(marginal)
+        return self.calibration(step.logits) + step.notes[NOTE][1] * self._trust(marginal)[..., None]
 
     def observe(self, step: Step) -> None:
-        super().observe(step)
-        if not self.sceptical:
-            return
-        by_class, gap, deviation, error = self.confidence
-        fall = step.logits.softmax(1).double() @ by_class - step.notes[POSTERIOR].amax(1)
-        self.count = min(self.count + len(fall), max(self.MEMORY, len(fall)))
-        self.lost = self.lost.lerp(fall.mean(), len(fall) / self.count)
-        spoilt = (self.lost - deviation * (1 / self.count + error).sqrt()).clamp_min(0) / gap
-        moved = total_variation(self.marginal, self.context.source_prior).clamp_min(1e-9)
-        self.trust = (1 - (self.REACH * spoilt / moved).square()).clamp_min(0)
+        # The very tensor that the estimator peeked at, so that it can reuse its work.
+        posterior, log_ratio = step.notes[NOTE]
+        self.estimator.observe(Evidence(posterior, posterior.mean(0)))
+        self.marginal = self._floored(self.estimator.marginal)
+        scores = self.calibration(step.raw.detach())
+        # Bounded, so that one wild input is soon forgotten.
+        residual = self.expected.residual(scores, (scores + log_ratio).softmax(1)).clamp(-5, 5)
+        self.count = min(self.count + len(scores), max(self.MEMORY, len(scores)))
+        self.residual = self.residual.lerp(residual, len(scores) / self.count)
+        self.spoilt, self.suspect = self.expected.judge(self.residual, self.count, self.marginal)
 
     def signals(self) -> dict[str, Tensor | float]:
-        return {"trust": self.trust} if self.sceptical else {}
+        return {"trust": self._trust(self.marginal)}

@@ -145,4 +145,4 @@ class Guard(Adapter):
 
     def export(self, network: Network) -> None:
         if self.suspended:
-            network.model.load_state_dict((self.frozen or self.context.network).model.state_dict())
+            network.model = (self.frozen or self.context.network).copy().model

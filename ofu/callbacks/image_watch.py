@@ -8,7 +8,7 @@ from torch import Tensor
 from ofu.engine.context import Context
 from ofu.maths import spectrum
 from ofu.maths.drift import Frame, describe_rows, fit_frame
-from ofu.maths.moments import ByClass, Tally
+from ofu.maths.moments import Belief, ByClass, Tally, match
 from ofu.maths.spectrum import FINE, Spectra
 
 WILD = 10
@@ -26,8 +26,9 @@ def _largest(x: Tensor) -> Tensor:
     return x.flatten(1).float().abs().amax(1)
 
 
-def _spectral(spectra: Spectra) -> Tensor:
-    return torch.cat([spectra.level, spectra.pooled(FINE).flatten(1)], 1)
+def _spectral(spectra: Spectra, centre: Tensor) -> Tensor:
+    level = spectra.level - centre
+    return torch.cat([level, level.square(), spectra.pooled(FINE).flatten(1)], 1)
 
 
 def _describe(level: Tensor, outline: Tensor, floor: Tensor) -> Tensor:
@@ -39,17 +40,18 @@ def study_inputs(context: Context, index: Tensor) -> dict[str, Any]:
     spread_out = index[:: max(1, len(index) // 128)]
     sample = torch.cat([x for x, _ in context.batches("val", spread_out)])
     axes = spectrum.colour_axes(sample) if spectrum.is_image(sample) else None
+    centre = None if axes is None else spectrum.analyse(sample, axes).level.mean(0)
     width = min(32, sample[0].numel())
     tally, pieces = Tally(context.classes), []
     for x, y in context.batches("val", index):
-        if axes is None:
+        if axes is None or centre is None:
             pieces.append((y, _largest(x), describe_rows(x, width)))
         else:
             spectra = spectrum.analyse(x, axes)
-            tally.add(_spectral(spectra), y)
+            tally.add(_spectral(spectra, centre), y)
             pieces.append((y, _largest(x), spectra.level, spectra.outline()))
     labels, largest, *parts = (torch.cat(column) for column in zip(*pieces, strict=True))
-    found: dict[str, Any] = {"largest": largest.max(), "axes": axes, "width": width}
+    found: dict[str, Any] = {"largest": largest.max(), "axes": axes, "centre": centre, "width": width}
     if axes is not None:
         # Grey images in three channels have no power but rounding error along two axes.
         typical = parts[1].median(0).values
@@ -75,24 +77,22 @@ class ImageWatch:
         spectra = spectrum.analyse(x, self.axes)
         return Look(self.frame(_describe(spectra.level, spectra.outline(), self.source["floor"])), spectra)
 
-    @staticmethod
-    def measure(spectra: Spectra) -> Tensor:
-        """The batch's mean colour and mean power in the filter's bands, as one vector."""
-        mean = Spectra(spectra.level.mean(0, True), spectra.coefficients, spectra.power.mean(0, True))
-        return _spectral(mean)[0]
+    def measure(self, spectra: Spectra) -> Tensor:
+        """The moments of the batch's mean colours, and its mean power in the filter's bands, as one vector."""
+        return _spectral(spectra, self.source["centre"]).mean(0)
 
-    def filtered(
-        self, spectra: Spectra, found: Tensor, mix: Tensor, sampling: Tensor, doubt: float
-    ) -> Tensor:
-        """The batch, under the filter that takes the window's `found` toward the source's for this mix."""
+    def design(self, found: Tensor, belief: Belief) -> list[Tensor]:
+        """The `gains` and `levels` of the filter that takes a window's `found` toward the source's."""
         assert self.spectra is not None
         channels, bands = len(self.axes), len(FINE) - 1
-        wanted, noise = mix @ self.spectra.means, self.spectra.noise(sampling, doubt)
+        split = 2 * channels
+        wanted, noise = belief.mix @ self.spectra.means, self.spectra.noise(belief)
         floor = self.source["floor"].min()
-        typical = self.spectra.means[:, channels:].mean(0) + floor
-        powers = found[channels:] + floor, wanted[channels:] + floor, noise[channels:] / typical.square()
+        typical = self.spectra.means[:, split:].mean(0) + floor
+        powers = found[split:] + floor, wanted[split:] + floor, noise[split:] / typical.square()
         gains = spectrum.log_gains(*(part.view(channels, bands, bands) for part in powers)).exp()
-        residual = (wanted - found)[:channels]
-        share = (1 - noise[:channels] / residual.square().clamp_min(1e-20)).clamp_min(0)
-        level = (spectra.level - found[:channels]) * gains[:, 0, 0] + found[:channels] + share * residual
-        return spectrum.synthesise(spectra, gains, level, self.axes)
+        least = floor + self.spectra.within[:channels] * belief.sampling
+        moments = (part[:split].view(2, -1) for part in (found, wanted, noise))
+        found, wanted, noise = moments
+        gain, offset = match(found, wanted, noise + torch.stack([floor, floor.square()])[:, None], least)
+        return [gains, torch.stack([gain, torch.addcmul(offset, self.source["centre"], 1 - gain)])]

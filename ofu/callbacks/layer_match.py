@@ -1,7 +1,7 @@
 """The part of prior-matched normalisation that works inside the network, on each layer's channels."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,36 +9,49 @@ import torch
 from torch import Tensor, nn
 
 from ofu.engine.context import Context
-from ofu.maths.moments import ByClass, Tally, batch_moments, image_moments, match
+from ofu.errors import OfuError
+from ofu.maths.moments import Belief, ByClass, Tally, batch_moments, image_moments, match
 from ofu.nn.modes import batch_norms
+from ofu.nn.network import Network
 
-Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
+Weighted = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
+Tap = Callable[[int, Tensor], Tensor]
 
 
-def find_sites(model: nn.Module) -> list[str]:
-    """The BatchNorm layers, whose inputs are corrected; failing any, the convolutions, whose outputs are."""
-    layers = set(batch_norms(model)) or {m for m in model.modules() if isinstance(m, Convolution)}
-    return [name for name, module in model.named_modules() if module in layers]
+def find_sites(network: Network) -> list[str]:
+    """The BatchNorm layers, whose inputs are corrected; failing any, the layers with weights, whose outputs are."""
+    modules = dict(network.model.named_modules())
+    if norms := set(batch_norms(network.model)):
+        return [name for name, module in modules.items() if module in norms]
+    return [name for name, m in modules.items() if isinstance(m, Weighted) and name != network.head_name]
 
 
 @contextmanager
-def _tapped(model: nn.Module, names: list[str], tap: Callable[[int, Tensor], Tensor]) -> Iterator[None]:
-    """Pass each site's activations through `tap`, with the site's position in `names`."""
+def _tapped(model: nn.Module, names: list[str], tap: Tap) -> Iterator[None]:
+    """Pass each site's activations, channels second, through `tap` with the site's position in `names`."""
 
     def before(site: int, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return tap(site, inputs[0]), *inputs[1:]
 
-    def after(site: int, _: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    def after(site: int, layer: nn.Module, _: Any, output: Tensor) -> Tensor:
+        if isinstance(layer, nn.Linear):
+            rows = output.reshape(len(output), -1, output.shape[-1])
+            return tap(site, rows.mT).mT.reshape(output.shape)
         return tap(site, output)
 
     with ExitStack() as hooks:
         for site, name in enumerate(names):
             layer = model.get_submodule(name)
-            if isinstance(layer, Convolution):
+            if isinstance(layer, Weighted):
                 hooks.enter_context(layer.register_forward_hook(partial(after, site)))
             else:
                 hooks.enter_context(layer.register_forward_pre_hook(partial(before, site)))
         yield
+
+
+def _mapped(z: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
+    shape = (-1,) + (1,) * (z.ndim - 2)
+    return torch.addcmul(offset.view(shape), z, gain.view(shape)).to(z.dtype)
 
 
 def study_layers(context: Context, index: Tensor) -> dict[str, Any] | None:
@@ -56,9 +69,9 @@ def study_layers(context: Context, index: Tensor) -> dict[str, Any] | None:
             context.run(x)
         return calls
 
-    if not (names := find_sites(model)):
+    if not (names := find_sites(context.network)):
         return None
-    x, _ = next(context.batches("val", index[:: max(1, len(index) // 16)], size=16))
+    x, _ = next(context.batches("val", index[:: max(1, len(index) // 13)], size=13))
     calls = survey(x, names, lambda _, z: (len(z), z.float().transpose(0, 1).flatten(1).mean(1)))
     # A layer that is shared, unused, or fed something other than one row an image has no moments by class.
     usable = {n: call[0][1] for n, call in zip(names, calls, strict=True) if [c[0] for c in call] == [len(x)]}
@@ -72,7 +85,10 @@ def study_layers(context: Context, index: Tensor) -> dict[str, Any] | None:
 
 
 class LayerMatch:
-    """Maps the stream's moments at each site onto those that source images of the same class mix have."""
+    """Maps the stream's moments at each site onto those that source images of the same class mix have.
+
+    Moments, and the (gain, offset) of a correction, are (2, C) with all the sites' channels side by side.
+    """
 
     def __init__(self, source: dict[str, Any]) -> None:
         self.names, self.centres = source["names"], source["centres"]
@@ -81,50 +97,55 @@ class LayerMatch:
         second = self.moments.means.mean(0).view(2, -1)[1].split(self.widths)
         self.floor = torch.cat([(1e-4 * part.mean() + 1e-12).expand_as(part) for part in second])
 
-    def _targets(self, mix: Tensor, sampling: Tensor, doubt: float) -> list[tuple[Tensor, ...]]:
+    def _targets(self, belief: Belief) -> list[tuple[Tensor, ...]]:
         """For each site, the last three arguments of `match`."""
         least = torch.stack([self.floor, self.floor.square()]) * 1e-2
-        noise = self.moments.noise(sampling, doubt).view(2, -1) + least
+        noise = self.moments.noise(belief).view(2, -1) + least
         # A short window's variance lacks that of its own mean.
-        floor = self.floor + self.moments.within[: len(self.floor)] * sampling
-        parts = (mix @ self.moments.means).view(2, -1), noise, floor
+        floor = self.floor + self.moments.within[: len(self.floor)] * belief.sampling
+        parts = (belief.mix @ self.moments.means).view(2, -1), noise, floor
         return list(zip(*(part.split(self.widths, -1) for part in parts), strict=True))
 
-    def _affine(self, site: int, found: Tensor, target: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        gain, offset = match(found, *target)
-        return gain, torch.addcmul(offset, self.centres[site], 1 - gain)
-
     @contextmanager
-    def applied(
-        self, model: nn.Module, window: Tensor, weight: float, mix: Tensor, sampling: Tensor, doubt: float
+    def measuring(
+        self, model: nn.Module, window: Tensor, weight: float, belief: Belief
     ) -> Iterator[list[Tensor]]:
-        """Correct one forward pass. It yields each site's part of `window`, with the batch given `weight`."""
-        targets, before = self._targets(mix, sampling, doubt), window.split(self.widths, 1)
-        after = list(before)
+        """Add one forward pass to the moments `window` with this weight, correcting each site as it goes.
+
+        It yields a list that the pass fills with each site's (4, C): the new moments, and the correction.
+        """
+        targets, before = self._targets(belief), window.split(self.widths, 1)
+        after = [torch.cat([part, torch.ones_like(part[:1]), torch.zeros_like(part[:1])]) for part in before]
 
         def tap(site: int, z: Tensor) -> Tensor:
-            after[site] = before[site].lerp(batch_moments(z, self.centres[site]), weight)
-            gain, offset = self._affine(site, after[site], targets[site])
-            shape = (-1,) + (1,) * (z.ndim - 2)
-            return torch.addcmul(offset.view(shape), z, gain.view(shape)).to(z.dtype)
+            found = before[site].lerp(batch_moments(z.detach(), self.centres[site]), weight)
+            gain, offset = match(found, *targets[site])
+            offset = torch.addcmul(offset, self.centres[site], 1 - gain)
+            after[site] = torch.stack([*found, gain, offset])
+            return _mapped(z, gain, offset)
 
         with _tapped(model, self.names, tap):
             yield after
 
-    def fold(self, model: nn.Module, window: Tensor, mix: Tensor, sampling: Tensor, doubt: float) -> None:
-        """Write the correction into the running statistics, or into the convolutions."""
-        targets = self._targets(mix, sampling, doubt)
-        for site, found in enumerate(window.split(self.widths, 1)):
-            gain, offset = self._affine(site, found, targets[site])
-            layer: Any = model.get_submodule(self.names[site])
-            if isinstance(layer, Convolution):
-                layer.weight.mul_(gain.view(-1, *[1] * (layer.weight.ndim - 1)))
-                assert layer.bias is not None
-                layer.bias.copy_(layer.bias * gain + offset)
-            else:
+    def applied(self, model: nn.Module, correction: Tensor) -> AbstractContextManager[None]:
+        gains, offsets = (row.split(self.widths) for row in correction)
+        return _tapped(model, self.names, lambda site, z: _mapped(z, gains[site], offsets[site]))
+
+    def fold(self, model: nn.Module, correction: Tensor) -> None:
+        """Write the correction into the running statistics, or into the weights, adding any bias missing."""
+        for name, (gain, offset) in zip(self.names, correction.split(self.widths, 1), strict=True):
+            layer: Any = model.get_submodule(name)
+            if not isinstance(layer, Weighted):
                 layer.running_mean.copy_((layer.running_mean - offset) / gain)
                 layer.running_var.copy_((layer.running_var + layer.eps) / gain.square() - layer.eps)
-
-    def foldable(self, model: nn.Module) -> bool:
-        layers = map(model.get_submodule, self.names)
-        return not any(isinstance(layer, Convolution) and layer.bias is None for layer in layers)
+                continue
+            if not isinstance(dict(layer.named_parameters(recurse=False)).get("weight"), Tensor):
+                raise OfuError(
+                    f"Cannot export: the weight of {name!r} is computed, so it cannot be corrected."
+                )
+            layer.weight.mul_(gain.view(-1, *[1] * (layer.weight.ndim - 1)))
+            if layer.bias is None:
+                del layer.bias
+                layer.register_buffer("bias", offset.to(layer.weight, copy=True))
+            else:
+                layer.bias.copy_(layer.bias * gain + offset)

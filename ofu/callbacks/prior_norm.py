@@ -2,19 +2,23 @@
 
 import logging
 import math
+import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ofu.callbacks.image_watch import ImageWatch, Look, study_inputs
 from ofu.callbacks.layer_match import LayerMatch, study_layers
 from ofu.engine.adapter import Adapter
 from ofu.engine.source import balanced
 from ofu.engine.step import Step
-from ofu.errors import OfuError, check_number
+from ofu.errors import OfuWarning, check_number
 from ofu.maths.drift import Window
-from ofu.nn.network import Forward, Network, Output
+from ofu.maths.moments import Belief
+from ofu.maths.spectrum import SpectralFilter, synthesise
+from ofu.nn.network import Forward, Network, Output, device_of
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +34,27 @@ class PriorMatchedNorm(Adapter):
 
     needs = ("val",)
     alters_model = True
-    stateful = ("seen", "shift", "size", "mix", "forecast", "power", "moments")
+    stateful = ("seen", "shift", "size", "mix", "forecast", "power", "design", "moments")
 
-    DOUBT = 0.03
+    PULL = 0.15
+    """The share of the source's mix in the one assumed. It lets go of a class that only the shift favours."""
+    DOUBT = 0.01
     """The squared distance between the mix of predicted classes and the true one, however long the window."""
     FORECAST_IMAGES = 32
     RELEASE = 0.8
     """Correction starts at a shift of 1 and stops under this, so that it does not flicker."""
 
     def __init__(
-        self, window: int = 512, passes: int = 3, spectrum: bool = True, layers: bool = True
+        self,
+        window: int = 512,
+        passes: int = 3,
+        refresh: int = 4,
+        spectrum: bool = True,
+        layers: bool = True,
+        predict_first: bool = False,
     ) -> None:
+        check_number("refresh", refresh, 1, whole=True)
+        self.refresh, self.predict_first = refresh, predict_first
         check_number("window", window, 1, 1_000_000, whole=True)
         check_number("passes", passes, 1, 100, whole=True)
         self.window, self.passes, self.use_spectrum, self.use_layers = window, passes, spectrum, layers
@@ -57,7 +71,8 @@ class PriorMatchedNorm(Adapter):
         """Images behind `mix`, `power` and `moments`; 0 while nothing is being corrected."""
         self.mix, self.forecast = context.source_prior.float(), context.source_prior.float()
         self.power = zeros(0 if self.watch.spectra is None else len(self.watch.spectra.within))
-        self.moments = zeros(2, 0 if self.layers is None else sum(self.layers.widths))
+        self.moments = zeros(4, 0 if self.layers is None else sum(self.layers.widths))
+        self.design: list[Tensor] = []
         self._next: dict[str, Any] = {}
         log.info(
             "Shifted inputs will be corrected at %d layers%s.",
@@ -77,71 +92,88 @@ class PriorMatchedNorm(Adapter):
 
     @property
     def removes_bias(self) -> bool:
-        """Whether the correction reaches deep enough to keep a shift of the images from favouring a class."""
-        return self.layers is not None and len(self.layers.names) > 1
+        """Whether a correction is at work, deep enough to remove most of a shift's favour for some classes."""
+        return self.size > 0 and self.layers is not None and len(self.layers.names) > 1
 
     def forward(self, x: Tensor, proceed: Forward) -> Output:
         self._next = {}
+        if not self.predict_first:
+            return self._follow(x, proceed)
+        self._proceed = proceed
+        wild = self.watch.wild(x)
+        if not self.size:
+            return proceed(x)
+        if wild.any():
+            return _around(x, wild, proceed, lambda tame: self.forward(tame, proceed))
+        return self._held(x, self.watch.look(x), proceed)
+
+    def _follow(self, x: Tensor, proceed: Forward) -> Output:
+        """The output once the batch has joined the window. The state that results waits in `_next`."""
         limit = max(self.window, 4 * len(x))
         look, wild = self.watch.look(x), self.watch.wild(x)
         seen, change = self.seen.advance(look.coordinates, self.watch.frame, limit)
         # The step's one wait for the device: these decide how many passes it takes, and of what kind.
         shift, changed, any_wild = torch.stack([seen.shift(self.watch.frame), change, wild.any()]).tolist()
         if any_wild:
-            return self._around(x, wild, proceed)
-        kept = 0 if changed else self.size
-        if shift > (self.RELEASE if kept else 1) and (self.filters or self.layers):
-            output, after = self._corrected(x, look, min(kept + len(x), limit), proceed)
-        else:
+            return _around(x, wild, proceed, lambda tame: self._follow(tame, proceed))
+        kept, after = 0 if changed else self.size, {}
+        if shift <= (self.RELEASE if kept else 1) or not (self.filters or self.layers):
             output, after = proceed(x), {"size": 0}
+        elif 2 * kept >= limit and self.context.clock % self.refresh:
+            output = self._held(x, look, proceed)
+        else:
+            output, after = self._measured(x, look, min(kept + len(x), limit), proceed)
         forecast = self.forecast.lerp(self._mix_of(output), -math.expm1(-len(x) / self.FORECAST_IMAGES))
         self._next = after | {"seen": seen, "shift": shift, "forecast": forecast}
         return output
-
-    def _around(self, x: Tensor, wild: Tensor, proceed: Forward) -> Output:
-        """Wild inputs get the plain network's output, and leave no trace."""
-        output = proceed(x)
-        if wild.all():
-            return output
-        tame = self.forward(x[~wild], proceed)
-        return Output(*(whole.index_put((~wild,), part) for whole, part in zip(output, tame, strict=True)))
 
     def _mix_of(self, output: Output) -> Tensor:
         # Hard labels before reweighting: anything that the prior has sharpened would feed itself and run away.
         labels = output.logits.argmax(1)
         return torch.zeros_like(self.mix).index_add_(0, labels, self.mix.new_ones(len(labels))) / len(labels)
 
-    def _uncertainty(self, mix: Tensor, size: int) -> tuple[Tensor, float]:
-        """The arguments of `ByClass.noise`."""
-        return 1 / size + (mix.square() / self.counts).sum(), self.DOUBT + 1 / size
+    def _filtered(self, x: Tensor, look: Look, design: list[Tensor]) -> Tensor:
+        if not design or look.spectra is None or not x.is_floating_point():
+            return x
+        return torch.empty_like(x).copy_(synthesise(look.spectra, design[0], design[1], self.watch.axes))
 
-    def _corrected(self, x: Tensor, look: Look, size: int, proceed: Forward) -> tuple[Output, dict[str, Any]]:
+    def _held(self, x: Tensor, look: Look, proceed: Forward) -> Output:
+        """The output under the correction as it stands."""
+        model = self.context.network.model
+        with self.layers.applied(model, self.moments[2:]) if self.layers else nullcontext():
+            return proceed(self._filtered(x, look, self.design))
+
+    def _belief(self, mix: Tensor, size: int, unseen: float) -> Belief:
+        """`unseen` is the window's share of images that have not been through the network yet."""
+        pulled = mix.lerp(self.context.source_prior.float(), self.PULL)
+        sampling = 1 / size + (pulled.square() / self.counts).sum()
+        return Belief(pulled, sampling, self.DOUBT + 1 / size + unseen**2 + (pulled - mix).square().sum())
+
+    def _measured(self, x: Tensor, look: Look, size: int, proceed: Forward) -> tuple[Output, dict[str, Any]]:
         weight = len(x) / size
-        after: dict[str, Any] = {"size": size}
+        after: dict[str, Any] = {"size": size, "design": []}
         spectra = look.spectra if self.filters and x.is_floating_point() else None
         if spectra is not None:
             after["power"] = self.power.lerp(self.watch.measure(spectra), weight)
         batch_mix = self.forecast if weight < 1 or len(x) < 8 else self.context.source_prior.float()
         for done in range(self.passes if weight > 0.6 else min(2, self.passes) if weight > 0.3 else 1):
-            mix = self.mix.lerp(batch_mix, weight)
-            sampling, doubt = self._uncertainty(mix, size)
-            # Until the batch has been through once, its own mix is a guess.
-            belief = mix, sampling, doubt + (0 if done else weight**2)
-            inputs = x
+            belief = self._belief(self.mix.lerp(batch_mix, weight), size, 0 if done else weight)
             if spectra is not None:
-                inputs = torch.empty_like(x).copy_(self.watch.filtered(spectra, after["power"], *belief))
+                after["design"] = self.watch.design(after["power"], belief)
+            inputs = self._filtered(x, look, after["design"])
             if self.layers is None:
                 output = proceed(inputs)
             else:
-                with self.layers.applied(
-                    self.context.network.model, self.moments, weight, *belief
-                ) as moments:
+                model = self.context.network.model
+                with self.layers.measuring(model, self.moments[:2], weight, belief) as sites:
                     output = proceed(inputs)
-                after["moments"] = torch.cat(moments, 1).detach()
+                after["moments"] = torch.cat(sites, 1)
             batch_mix = self._mix_of(output)
         return output, after | {"mix": self.mix.lerp(batch_mix, weight)}
 
     def observe(self, step: Step) -> None:
+        if self.predict_first:
+            self._follow(step.inputs, self._proceed)
         for name, value in self._next.items():
             setattr(self, name, value)
         self._next = {}
@@ -152,14 +184,29 @@ class PriorMatchedNorm(Adapter):
     def export(self, network: Network) -> None:
         if not self.size:
             return
-        if self.filters:
-            raise OfuError(
-                "Cannot export now: the images have shifted and are being filtered, which is no layer of the "
-                "model. Adapt with spectrum=false to export at any time."
+        keys = network.model.state_dict().keys()
+        if self.layers:
+            self.layers.fold(network.model, self.moments[2:])
+        if self.design:
+            first = SpectralFilter(len(self.watch.axes))
+            first.load_state_dict(
+                {"axes": self.watch.axes, "gains": self.design[0], "levels": self.design[1]}
             )
-        assert self.layers is not None
-        if not self.layers.foldable(network.model):
-            raise OfuError(
-                "Cannot export: the correction goes into the convolutions' biases, and one has none."
+            network.model = nn.Sequential(first.to(device_of(network.model)), network.model)
+        if network.model.state_dict().keys() != keys:
+            added = "is Sequential(SpectralFilter, model)" if self.design else "has gained biases"
+            remedy = "spectrum=false" if self.design else "layers=false spectrum=false"
+            message = (
+                f"The images have shifted, so the exported model {added}, and its weights do not load into the "
+                f"original architecture. Adapt with {remedy} if they must."
             )
-        self.layers.fold(network.model, self.moments, self.mix, *self._uncertainty(self.mix, self.size))
+            warnings.warn(message, OfuWarning, stacklevel=2)
+
+
+def _around(x: Tensor, wild: Tensor, plain: Forward, corrected: Forward) -> Output:
+    """Wild inputs get the plain network's output, and leave no trace."""
+    output = plain(x)
+    if wild.all():
+        return output
+    tame = corrected(x[~wild])
+    return Output(*(whole.index_put((~wild,), part) for whole, part in zip(output, tame, strict=True)))

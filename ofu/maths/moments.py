@@ -9,6 +9,16 @@ CAUTION = 2.0
 """A residual must be this many times its variance by chance before any of it is corrected."""
 
 
+class Belief(NamedTuple):
+    """What is known about the classes in a window of the stream."""
+
+    mix: Tensor
+    sampling: Tensor | float
+    """One over the number of images, summed over the window and the source data."""
+    doubt: Tensor | float
+    """The expected squared distance between `mix` and the true one."""
+
+
 class ByClass(NamedTuple):
     """A vector of statistics of one image, summarised over the source data."""
 
@@ -19,13 +29,9 @@ class ByClass(NamedTuple):
     between: Tensor
     """(D,): the variance of the classes' means."""
 
-    def noise(self, sampling: Tensor | float, doubt: float) -> Tensor:
-        """The variance of a window's mean about `mix @ means` when only the class mix has shifted.
-
-        `sampling` is one over the number of images, summed over both sides. `doubt` is the expected squared
-        distance between the mix assumed and the true one.
-        """
-        return self.within * sampling + self.between * doubt
+    def noise(self, belief: Belief) -> Tensor:
+        """The variance of a window's mean about `mix @ means` when only the class mix has shifted."""
+        return self.within * belief.sampling + self.between * belief.doubt
 
 
 class Tally:

@@ -5,13 +5,13 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 FINE = (0, 1, 2, 3, 4, 6, 8, 11, 14, 18, 22, 27, 32)
 """Edges of the filter's bands along each axis, in 32nds of the highest frequency."""
 COARSE = (0, 6, 16, 26, 32)
 """The bands that describe a single image."""
-EXCESS, DEFICIT = 1.5, 0.5
+EXCESS, DEFICIT = 1.5, 0.8
 """Powers of the gain that would match the spectra exactly. Excess power is noise, for which Wiener's filter
 is the square; missing power is partly gone for good, and restoring all of it amplifies what is left."""
 
@@ -77,21 +77,38 @@ def log_gains(found: Tensor, wanted: Tensor, noise: Tensor) -> Tensor:
     """(C, bands, bands): log gains from the power `found` toward the power `wanted`.
 
     Each is shrunk to zero by `noise`, the variance that the log of the powers' ratio has by chance. The
-    lowest bands of luminance give the overall contrast, which is matched in full and returned at [:, 0, 0].
+    low bands of luminance give the overall contrast, which is matched in full.
     """
     ratio = (wanted / found).log()
     gains = ratio / 2 * (1 - noise / ratio.square().clamp_min(1e-12)).clamp_min(0)
-    contrast = gains[-1, :3, :3].flatten()[1:].mean()
+    contrast = gains[-1, :6, :6].flatten()[1:].median()
     gains = gains - contrast
     gains = gains * torch.where(gains < 0, EXCESS, DEFICIT)
-    gains[:, 0, 0].zero_()
     return gains + contrast
 
 
-def synthesise(spectra: Spectra, gains: Tensor, level: Tensor, axes: Tensor) -> Tensor:
-    """The images with each band multiplied by its gain, and with the means `level`."""
+def synthesise(spectra: Spectra, gains: Tensor, levels: Tensor, axes: Tensor) -> Tensor:
+    """The images with each band multiplied by its gain, and their means under the (gain, offset) `levels`."""
     shape = spectra.coefficients.shape
     down, across = (_bands(side, FINE, axes.device)[1] for side in shape[2:])
     rows, columns = (cosines(side, axes.device) for side in shape[2:])
     colours = rows.T @ (spectra.coefficients * (down.T @ gains @ across)) @ columns
+    level = torch.addcmul(levels[1], spectra.level, levels[0])
     return (axes.T @ (colours.flatten(2) + level[:, :, None])).view(shape)
+
+
+class SpectralFilter(nn.Module):
+    """A fixed filter, as the first layer of an exported model. A new one changes nothing."""
+
+    axes: Tensor
+    gains: Tensor
+    levels: Tensor
+
+    def __init__(self, channels: int = 3) -> None:
+        super().__init__()
+        self.register_buffer("axes", torch.eye(channels))
+        self.register_buffer("gains", torch.ones(channels, len(FINE) - 1, len(FINE) - 1))
+        self.register_buffer("levels", torch.stack([torch.ones(channels), torch.zeros(channels)]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return synthesise(analyse(x, self.axes), self.gains, self.levels, self.axes).to(x.dtype)
