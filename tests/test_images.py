@@ -82,14 +82,14 @@ def test_files_come_in_the_order_of_their_numbers(seed, tmp_path):
     ]
     for name in rng.permutation(names):
         (tmp_path / name).touch()
-    assert [path.name for path in list_images(tmp_path)] == names
+    assert list_images(tmp_path) == names
 
 
 def test_a_link_back_to_a_folder_lists_its_files_once(tmp_path):
     (tmp_path / "day").mkdir()
     (tmp_path / "day" / "a.png").touch()
     (tmp_path / "day" / "all").symlink_to(tmp_path)
-    assert list_images(tmp_path) == [tmp_path / "day" / "a.png"]
+    assert list_images(tmp_path) == ["day/a.png"]
 
 
 def write(root, names, count=4):

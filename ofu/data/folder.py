@@ -1,6 +1,7 @@
 """Class folders, decoded once into a memory-mapped cache."""
 
 import hashlib
+import os
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ def usual_size(root: Path) -> tuple[int, int]:
     sizes: Counter[tuple[int, ...]] = Counter()
     for file in files[:: len(files) // 32 + 1]:
         with suppress(OfuError):  # Whoever reads the file in earnest reports it.
-            sizes[read_image(file).shape[1:]] += 1
+            sizes[read_image(root / file).shape[1:]] += 1
     if not sizes:
         raise OfuError(f"{root} holds no readable images.")
     height, width = sizes.most_common(1)[0][0]
@@ -53,34 +54,35 @@ def usual_size(root: Path) -> tuple[int, int]:
 def read_folder(root: Path, classes: Sequence[str], geometry: Geometry) -> ImageSet:
     """Read `root/<class>/...`. Labels are positions in `classes`, matched by name."""
     position = {name: k for k, name in enumerate(classes)}
-    files: list[Path] = []
+    files: list[str] = []
     labels: list[int] = []
     for name, folder in subfolders(root).items():
         found = list_images(folder)
         if found and name not in position:
             raise OfuError(f"{folder} is not one of the model's classes ({', '.join(classes[:20])}).")
-        files += found
+        prefix = f"{folder.name}/"
+        files += [prefix + file for file in found]
         labels += [position[name] for _ in found]
     if not files:
         raise OfuError(f"{root} holds no images in class folders.")
-    start = len(str(root / "_")) - 1
-    names = [canonical(file.as_posix()[start:]) for file in files]
+    names = list(map(canonical, files))
     cached = _decoded(root, files, geometry)
     return ImageSet.whole(
         torch.from_numpy(np.load(cached, mmap_mode="c")), torch.tensor(labels), names, cached.stem
     )
 
 
-def _decoded(root: Path, files: list[Path], geometry: Geometry) -> Path:
+def _decoded(root: Path, files: list[str], geometry: Geometry) -> Path:
     """The cache of the files' pixels, made anew if a file was added, removed or changed."""
     source = _short_hash((root.resolve(), geometry))
-    contents = _short_hash([(file.parent.name, file.name, *_stamp(file)) for file in files])
+    statuses = map(os.stat, (f"{root}/{file}" for file in files))
+    contents = _short_hash((files, [(status.st_size, status.st_mtime_ns) for status in statuses]))
     path = cache_folder() / "images" / f"{source}-{contents}.npy"
     if not path.exists():
         for outdated in path.parent.glob(f"{source}-*.npy"):
             outdated.unlink(missing_ok=True)
         with replacing(path) as scratch:
-            _decode(files, geometry, scratch)
+            _decode([root / file for file in files], geometry, scratch)
     return path
 
 
@@ -101,11 +103,6 @@ def _decode(files: list[Path], geometry: Geometry, target: Path) -> None:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(decode, range(0, len(files), 256)))
     pixels.flush()
-
-
-def _stamp(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def _short_hash(value: object) -> str:

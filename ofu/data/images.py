@@ -4,7 +4,9 @@ import os
 import re
 import unicodedata
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +16,21 @@ from torch import Tensor
 from ofu.errors import OfuError
 from ofu.limits import MAX_FILE_PIXELS, check_limit
 
-SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SUFFIXES = (
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
 )
+_NUMBERS = re.compile(r"(\d+)")
 
 
 def is_clutter(name: str) -> bool:
@@ -31,30 +45,29 @@ def canonical(name: str) -> str:
 
 def natural_key(name: str) -> tuple[list[int | str], str]:
     """Sorts `frame2` before `frame10`."""
-    parts = re.split(r"(\d+)", canonical(name).casefold())
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+    parts: list[Any] = _NUMBERS.split(canonical(name).casefold())
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
 
 
-def list_images(folder: str | Path) -> list[Path]:
-    """Every image file at or below `folder`, in natural order of names."""
+def list_images(folder: str | Path) -> list[str]:
+    """The relative path of every image file at or below `folder`, in natural order of names."""
     if not Path(folder).is_dir():
         raise OfuError(f"{folder} does not exist, or is not a folder.")
-    return _images_below(Path(folder), ())
+    return list(_images_below(Path(folder), "", ()))
 
 
-def _images_below(folder: Path, above: tuple[Path, ...]) -> list[Path]:
+def _images_below(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
+    """Strings, since making a Path of each name would take longer than all the rest."""
     if (real := folder.resolve()) in above:  # A link back to an enclosing folder.
-        return []
-    found: list[Path] = []
+        return
     for entry in sorted(os.scandir(folder), key=lambda entry: natural_key(entry.name)):
-        path = Path(entry.path)
         if is_clutter(entry.name):
             continue
         if entry.is_dir():
-            found += _images_below(path, (*above, real))
-        elif path.suffix.lower() in SUFFIXES:
-            found.append(path)
-    return found
+            yield from _images_below(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
+        elif entry.name.lower().endswith(SUFFIXES):
+            yield prefix + entry.name
 
 
 def read_image(

@@ -42,7 +42,7 @@ class FileStream(Stream):
         self.root, self.geometry, self.corruptions = root, geometry, corruptions
         self.steps, self.batch_size, self.seed = steps, batch_size, seed
         self.label_of = {name: k for k, name in enumerate(classes)}
-        self.files = [file.relative_to(root).as_posix() for file in list_images(root)]
+        self.files = list_images(root)
         self.labelled = any(self._label(name) >= 0 for name in self.files)
         self.seen: dict[str, None] = {}
         self.broken: dict[str, list[int]] = {}
