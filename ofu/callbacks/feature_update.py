@@ -33,10 +33,10 @@ class FeatureUpdate(Adapter):
         self,
         objective: str | Objective,
         tau: int = 100,
-        lr: float = 1e-3,
+        lr: float = 2e-3,
         epochs: int = 1,
         batch_size: int = 100,
-        norm: str = "train",
+        norm: str = "frozen",
         memory: int = 5000,
         weights: dict[str, Tensor] | None = None,
     ) -> None:
