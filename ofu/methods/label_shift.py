@@ -18,7 +18,7 @@ from ofu.options import Options, defaults_of
 
 Recipe = Callable[[Options], list[Adapter]]
 
-UPDATE_DEFAULTS: dict[str, dict[str, Any]] = {}
+UPDATE_DEFAULTS: dict[str, dict[str, Any]] = {"entropy": {"lr": 2e-4}, "moco": {"lr": 5e-4}}
 """Where a loss needs other settings than FeatureUpdate's own."""
 
 
