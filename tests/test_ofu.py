@@ -105,7 +105,7 @@ def test_the_feature_update_is_sgd_on_the_gathered_images():
 
 
 def test_after_an_exact_refit_the_head_is_optimal_and_the_evidence_is_renewed():
-    options = {"ssl": "entropy", "ssl_lr": 0.3, "tau": 2, "refit": "exact", "window": 1, "floor": 0}
+    options = {"ssl": "entropy", "ssl_lr": 0.05, "tau": 2, "refit": "exact", "window": 1, "floor": 0}
     adapter = ofu.Online(toys.model(), "ftfwh", **options, **SOURCE)
     for x in toys.stream(2):
         adapter(x)
