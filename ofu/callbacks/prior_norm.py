@@ -119,7 +119,7 @@ class PriorMatchedNorm(Adapter):
         kept, after = 0 if changed else self.size, {}
         if shift <= (self.RELEASE if kept else 1) or not (self.filters or self.layers):
             output, after = proceed(x), {"size": 0}
-        elif 2 * kept >= limit and self.context.clock % self.refresh:
+        elif self.context.clock % min(self.refresh, 1 + kept // max(64, 4 * len(x))):
             output = self._held(x, look, proceed)
         else:
             output, after = self._measured(x, look, min(kept + len(x), limit), proceed)
