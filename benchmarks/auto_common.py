@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,15 @@ from torch import Tensor, nn
 
 import ofu
 from ofu.data.catalog import load_corpus
-from ofu.data.corruptions import corrupt
+from ofu.data.corruptions import NAMES, corrupt
 from ofu.data.folder import class_names, read_folder
 from ofu.data.sets import Geometry, ImageSet
-from ofu.data.splits import split
+from ofu.data.splits import Splits, split
 from ofu.nn.normalise import Normalisation
 from ofu.nn.resnet20 import ResNet20
 from ofu.seeding import generator
 from ofu.streams.shifts import SHIFTS, Timeline
+from ofu.trained import Trained
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -35,6 +36,20 @@ class Task:
     pixels: Tensor
     labels: Tensor
     source_prior: Tensor | None = None
+
+    def with_less_val(self, count: int) -> "Task":
+        """The same with about `count` validation images, so that many adapters start quickly."""
+        stride = max(1, len(self.val[1]) // count)
+        return replace(self, val=(self.val[0][::stride], self.val[1][::stride]))
+
+    def open_world(self, shift: str, each: int, seed: int) -> tuple[Tensor, Tensor]:
+        """The 15 corruptions at severity 5 in order, with `each` images of each."""
+        priors = marginals(shift, int(self.labels.max()) + 1, len(NAMES), seed, len(NAMES))
+        index = draw(self.labels, priors, each, seed)
+        parts = [
+            self.inputs(part, name, 5, seed) for name, part in zip(NAMES, index.split(each), strict=True)
+        ]
+        return torch.cat(parts), self.labels[index]
 
     def online(self, method: Any = "auto", **options: Any) -> ofu.Online:
         return ofu.Online(self.model, method, val=self.val, source_prior=self.source_prior, **options)
@@ -56,13 +71,15 @@ def _task(model: nn.Module, normalisation: Normalisation, val: ImageSet, test: I
     return Task(model, normalisation, (normalisation(x), y), *_whole(test), prior)
 
 
-def trained_task(ckpt: Path, root: Path | None = None) -> Task:
-    """A model from train.py, with its own split. `root` is where its data lies now, if it has moved."""
+def splits_of(trained: Trained) -> Splits:
+    corpus = load_corpus(trained.data["name"], trained.data["root"], trained.geometry, trained.classes)
+    return split(corpus, record=trained.split)
+
+
+def trained_task(ckpt: Path) -> Task:
+    """A model from train.py, with its own data and split."""
     trained = ofu.load_model(ckpt)
-    corpus = load_corpus(
-        trained.data["name"], root or trained.data["root"], trained.geometry, trained.classes
-    )
-    parts = split(corpus, record=trained.split)
+    parts = splits_of(trained)
     return _task(trained.model, trained.normalisation, parts.val, parts.test, trained.source_prior)
 
 

@@ -31,10 +31,11 @@ STREAMS = {
 def main() -> None:
     arguments = parser(__doc__, resnet20=True)
     arguments.add_argument("--ckpt", type=Path)
-    arguments.add_argument("--steps", type=int, default=60)
+    arguments.add_argument("--steps", type=int, default=50)
     arguments.add_argument("--seed", type=int, default=0)
     given = arguments.parse_args()
     task = trained_task(given.ckpt) if given.ckpt else resnet20_task(given.shared, given.cifar10)
+    task = task.with_less_val(1000)
     warnings.simplefilter("ignore", ofu.OfuWarning)
     adapters = {name: task.online(method, **options) for name, (method, options) in RUNS.items()}
     priors = marginals("none", int(task.labels.max()) + 1, given.steps, given.seed)

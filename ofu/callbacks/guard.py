@@ -44,7 +44,7 @@ class Guard(Adapter):
     """
 
     stateful = ("events", "suspended", "intense", "wait", "rows")
-    RUN, NEW = 64, 512
+    RUN, NEW = 64, 1024
 
     def __init__(self, every: int = 16, probation: int = 1000) -> None:
         check_number("guard_every", every, 1, whole=True)
@@ -65,7 +65,7 @@ class Guard(Adapter):
         self._inputs: Tensor | None = None
 
     def forward(self, x: Tensor, proceed: Forward) -> Output:
-        self._inputs = x
+        self._inputs, self._proceed = x, proceed
         output = proceed(x)
         if self.suspended and self.frozen is not None:
             # Rows that the method has ruined would otherwise be set aside before the frozen model could answer.
@@ -81,7 +81,7 @@ class Guard(Adapter):
         step.notes["withheld"] = step.logits
         return self._frozen_logits(step)
 
-    def observe(self, step: Step) -> None:
+    def refit(self, step: Step) -> None:
         self._inputs = None
         if self.wait > 0:
             self.wait -= len(step.raw)
@@ -89,15 +89,15 @@ class Guard(Adapter):
         if self.learns and self.frozen is not None:
             # The method's own normalisation is kept, so that only what it has learnt is on trial.
             with _borrowing(self.context.network.model, self.frozen.model):
-                reference = self.context.run(step.inputs).logits
+                reference = self._proceed(step.inputs).logits
         else:
             reference = step.logits if self.suspended else self._frozen_logits(step)
         final = step.notes.get("withheld", step.logits)
         self.rows.append(torch.stack([reference, step.raw.detach(), final]))
+        if (size := sum(rows.shape[1] for rows in self.rows)) >= self.RUN:
+            self._audit(size)
 
-    def refit(self, step: Step) -> None:
-        if (size := sum(rows.shape[1] for rows in self.rows)) < self.RUN:
-            return
+    def _audit(self, size: int) -> None:
         (reference, raw, final), self.rows = torch.cat(self.rows, 1), []
         symptoms = {
             "its output is NaN or infinite": 2.0 * ~final.isfinite().all(),
@@ -107,7 +107,9 @@ class Guard(Adapter):
             ),
         }
         if self.learns:
-            symptoms["its updates have overturned the model's predictions"] = unlearning(raw, reference)
+            symptoms["its updates have overturned the model's predictions"] = unlearning(
+                raw, reference, self.intense > 0
+            )
         scores = torch.stack(list(symptoms.values())).nan_to_num(0).tolist()
         worst, symptom = max(zip(scores, symptoms, strict=True))
         if worst > 1:
@@ -130,7 +132,7 @@ class Guard(Adapter):
         context.restore({"weights": weights, "states": self.beginning}, self.others)
         self.suspended = self.probation * 2 ** min(self.events, 20)
         self.events += 1
-        self.wait, self.rows, self.intense = 0, [], self.NEW
+        self.wait, self.rows, self.intense = 0, [], self.NEW * self.learns
         message = (
             f"Guard: the method has collapsed at batch {context.clock}: {symptom}. It is rolled back, and the "
             f"frozen model answers until it has been sound for {self.suspended:,} images."

@@ -92,7 +92,6 @@ class ImageWatch:
         powers = found[split:] + floor, wanted[split:] + floor, noise[split:] / typical.square()
         gains = spectrum.log_gains(*(part.view(channels, bands, bands) for part in powers)).exp()
         least = floor + self.spectra.within[:channels] * belief.sampling
-        moments = (part[:split].view(2, -1) for part in (found, wanted, noise))
-        found, wanted, noise = moments
+        found, wanted, noise = (part[:split].view(2, -1) for part in (found, wanted, noise))
         gain, offset = match(found, wanted, noise + torch.stack([floor, floor.square()])[:, None], least)
         return [gains, torch.stack([gain, torch.addcmul(offset, self.source["centre"], 1 - gain)])]

@@ -29,7 +29,9 @@ class PriorMatchedNorm(Adapter):
     The statistics are the images' spectrum (`spectrum`) and each layer's channel moments (`layers`), over the
     last `window` images or since the images last changed. The mix is that of the predicted classes in the same
     window. While the images look like some mix of the source classes, the network runs untouched. Just after
-    a change, a batch takes up to `passes` forward passes, each with the mix that the last one found.
+    a change, a batch takes up to `passes` forward passes, each with the mix that the last one found. Once the
+    window has filled, only one batch in `refresh` is measured. With `predict_first`, a batch is predicted
+    under the correction that earlier batches gave.
     """
 
     needs = ("val",)
@@ -53,10 +55,10 @@ class PriorMatchedNorm(Adapter):
         layers: bool = True,
         predict_first: bool = False,
     ) -> None:
-        check_number("refresh", refresh, 1, whole=True)
-        self.refresh, self.predict_first = refresh, predict_first
         check_number("window", window, 1, 1_000_000, whole=True)
         check_number("passes", passes, 1, 100, whole=True)
+        check_number("refresh", refresh, 1, whole=True)
+        self.refresh, self.predict_first = refresh, predict_first
         self.window, self.passes, self.use_spectrum, self.use_layers = window, passes, spectrum, layers
 
     def start(self) -> None:
@@ -72,7 +74,9 @@ class PriorMatchedNorm(Adapter):
         self.mix, self.forecast = context.source_prior.float(), context.source_prior.float()
         self.power = zeros(0 if self.watch.spectra is None else len(self.watch.spectra.within))
         self.moments = zeros(4, 0 if self.layers is None else sum(self.layers.widths))
+        """The window's two moments at each channel of each layer, then the gain and offset that correct them."""
         self.design: list[Tensor] = []
+        """The filter's gains and levels, if there is one."""
         self._next: dict[str, Any] = {}
         log.info(
             "Shifted inputs will be corrected at %d layers%s.",
@@ -100,10 +104,9 @@ class PriorMatchedNorm(Adapter):
         if not self.predict_first:
             return self._follow(x, proceed)
         self._proceed = proceed
-        wild = self.watch.wild(x)
         if not self.size:
             return proceed(x)
-        if wild.any():
+        if (wild := self.watch.wild(x)).any():
             return _around(x, wild, proceed, lambda tame: self.forward(tame, proceed))
         return self._held(x, self.watch.look(x), proceed)
 

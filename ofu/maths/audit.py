@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 LEAST_SPREAD = 0.05
-MOST_OVERTURNED = 0.4
+MOST_OVERTURNED = 0.22
 
 
 def _shares(logits: Tensor) -> Tensor:
@@ -22,17 +22,19 @@ def flatness(logits: Tensor, reference: Tensor) -> Tensor:
     return LEAST_SPREAD * usual / (own + 1e-4 * reference[0].norm() + 1e-12)
 
 
-def unlearning(logits: Tensor, reference: Tensor) -> Tensor:
+def unlearning(logits: Tensor, reference: Tensor, new: bool) -> Tensor:
     """The share of the reference's surer predictions that are overturned, where variety has been lost too.
 
-    Learning that repairs a shift overturns predictions as well, but it frees them from the few classes that
-    the shift had favoured.
+    While the method is `new`, all predictions count: sound learning is not so quick. Learning that repairs a
+    shift overturns predictions as well, but it frees them from the few classes that the shift had favoured, or
+    gathers them in a class that the reference already sees most.
     """
-    best = reference.topk(2).values
+    best, overturned = reference.topk(2).values, (logits.argmax(1) != reference.argmax(1)).float()
     surer = (best[:, 0] - best[:, 1]).argsort(descending=True)[: len(reference) // 2]
-    overturned = (logits.argmax(1) != reference.argmax(1))[surer].float().mean()
-    narrower = _shares(logits).square().sum() >= _shares(reference).square().sum()
-    return overturned * narrower / MOST_OVERTURNED
+    share = (overturned if new else overturned[surer]).mean()
+    own, usual = _shares(logits), _shares(reference)
+    support = (usual.gather(0, own.argmax(0, True))[0] - 0.2).clamp_min(0)
+    return share * (own.square().sum() >= usual.square().sum()) / (MOST_OVERTURNED + support)
 
 
 def overruling(logits: Tensor, raw: Tensor) -> Tensor:
