@@ -149,6 +149,18 @@ def test_a_black_box_may_answer_in_plain_lists():
     assert_close(feed(adapter, [box(x).tolist() for x in BATCHES]), expected("fth"), atol=1e-4, rtol=0)
 
 
+def test_an_export_may_gain_parameters():
+    class AddsBias(ofu.Adapter):
+        def export(self, network):
+            network.model[0].bias = nn.Parameter(torch.ones(6))
+
+    model = toys.model()
+    model[0].bias = None
+    adapter = ofu.Online(model, [AddsBias()])
+    adapter(BATCHES[0])
+    assert adapter.export()[0].bias.sum() == 6
+
+
 def test_probabilities_are_noticed():
     with pytest.warns(ofu.OfuWarning, match="look like probabilities"):
         ofu.Online(nn.Identity(), "fth", val=(toys.model()(toys.VAL[0]).softmax(1), toys.VAL[1]))

@@ -122,13 +122,13 @@ def _fill(engine: "Engine", state: dict[str, Any]) -> None:
 def export(engine: "Engine") -> nn.Module:
     network = engine.context.network.copy()
     network.model.to(engine.precision.device)  # A Trainer moves its model to the CPU when it ends.
+    for exported, own in zip(network.model.parameters(), engine.model.parameters(), strict=True):
+        exported.requires_grad_(own.requires_grad)
     try:
         for adapter in engine.adapters:
             adapter.export(network)
     except HeadNeeded as error:
         raise OfuError("Cannot export: the model has no last linear layer to reweight.") from error
-    for exported, own in zip(network.model.parameters(), engine.model.parameters(), strict=True):
-        exported.requires_grad_(own.requires_grad)
     if engine.survey.channels_last:
         to_layout(network.model, torch.contiguous_format)
     return network.model.to(device_of(engine.model)).eval()
