@@ -1,6 +1,7 @@
 """Interleaved timing, and the memory that tensors take."""
 
 import itertools
+import os
 import platform
 import statistics
 import time
@@ -9,6 +10,8 @@ from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce each start and stop.
 
 Rows = dict[str, dict[str, float]]
 Work = Callable[[int], object]

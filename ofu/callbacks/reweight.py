@@ -63,7 +63,8 @@ class Reweight(LabelShift):
         return safe_log(marginal / self.context.source_prior).float()
 
     def refine(self, step: Step) -> Tensor:
-        informed = self.estimator.peek(self.posterior(step.raw))
+        peeks = type(self.estimator).peek is not Estimator.peek
+        informed = self.estimator.peek(self.posterior(step.raw)) if peeks else None
         marginal = self.marginal if informed is None else self._floored(informed)
         return self.calibration(step.logits) + self._log_ratio(marginal)
 

@@ -19,7 +19,7 @@ class Calibration(NamedTuple):
     bias: Tensor
 
     def __call__(self, logits: Tensor) -> Tensor:
-        return logits / self.temperature + self.bias
+        return torch.addcdiv(self.bias, logits, self.temperature)
 
     def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """The linear layer whose plain output is the given layer's calibrated output."""

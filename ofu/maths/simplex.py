@@ -9,11 +9,15 @@ def project(v: Tensor, floor: float = 0.0) -> Tensor:
 
     It is max(v − θ, floor) for one threshold θ, the largest of the candidates from the sorted entries.
     """
-    classes = v.shape[-1]
-    v = v - floor
-    ranks = torch.arange(1, classes + 1, device=v.device)
-    candidates = (v.sort(descending=True).values.cumsum(-1) - (1 - classes * floor)) / ranks
-    return (v - candidates.amax(-1, keepdim=True)).clamp_min(0) + floor
+    if floor:
+        return _above_threshold(v - floor, 1 - v.shape[-1] * floor) + floor
+    return _above_threshold(v, 1)
+
+
+def _above_threshold(v: Tensor, total: float) -> Tensor:
+    ranks = torch.arange(1, v.shape[-1] + 1, dtype=v.dtype, device=v.device)
+    candidates = (v.sort(descending=True).values.cumsum(-1) - total) / ranks
+    return (v - candidates.amax(-1, keepdim=True)).clamp_min(0)
 
 
 def clip(v: Tensor) -> Tensor:
