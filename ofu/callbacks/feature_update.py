@@ -26,7 +26,7 @@ class FeatureUpdate(Adapter):
     """
 
     alters_model = True
-    stateful = ("objective", "optimiser", "gathered", "loss")
+    stateful: tuple[str, ...] = ("objective", "optimiser", "gathered", "loss")
     FIT_STEPS, FIT_BATCH = 100, 64
 
     def __init__(

@@ -128,4 +128,4 @@ def _quieten() -> None:
     def brief(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> str:
         return f"warning: {message}\n" if category is OfuWarning else plain(message, category, *where, **more)
 
-    warnings.formatwarning = brief  # type: ignore[assignment]
+    warnings.formatwarning = brief
