@@ -165,6 +165,13 @@ def test_the_export_predicts_as_the_adapter_would_next(outside, name, toy_folder
     assert "exists" in outside(tmp_path / "w.pt", f"export={tmp_path / 'w.pt'}", how=refused)
 
 
+def test_an_export_refused_after_the_stream_loses_no_results(outside, tmp_path):
+    torch.save(toys.model().state_dict(), tmp_path / "w.pt")
+    job = ["method=auto", "corruption=contrast", "stream.steps=20", f"export={tmp_path / 'new.pt'}"]
+    assert "spectrum=false" in outside(tmp_path / "w.pt", *job, how=refused)
+    assert list(tmp_path.glob("**/summary.json")) and not (tmp_path / "new.pt").exists()
+
+
 def test_names_stay_text_in_a_spreadsheet(outside, tmp_path):
     torch.save(toys.model().state_dict(), tmp_path / "w.pt")
     root = write_folder(tmp_path / "data", 12, classes=["<script>", "=1+1", '@a, "b"'])

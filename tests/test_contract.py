@@ -1,7 +1,5 @@
 """What every method but the oracles promises, whichever driver runs it."""
 
-import copy
-import warnings
 from unittest import mock
 
 import pytest
@@ -111,16 +109,13 @@ def test_export_equals_the_prediction_or_says_why_not(case, steps, tmp_path):
     feed(adapter, BATCHES[:steps])
     x = BATCHES[steps - 1]
     try:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            exported = adapter.export(path)
+        exported = adapter.export(path)
     except ofu.OfuError as refusal:
         assert str(refusal).startswith("Cannot export")
         assert len(str(refusal).split()) > 8
         assert not path.exists()
     else:
-        reshaped = any("do not load into the original" in str(warning.message) for warning in caught)
-        assert not reshaped or case == "auto"
-        plain = copy.deepcopy(exported) if reshaped else toys.network().eval()
+        plain = toys.network().eval()
         plain.load_state_dict(torch.load(path, weights_only=True))
         assert drivers.traces(exported)[:2] == drivers.traces(plain)[:2]
         # The tracker lets a batch inform its own prediction. Weights hold the estimate before that batch.

@@ -132,7 +132,7 @@ class LayerMatch:
         return _tapped(model, self.names, lambda site, z: _mapped(z, gains[site], offsets[site]))
 
     def fold(self, model: nn.Module, correction: Tensor) -> None:
-        """Write the correction into the running statistics, or into the weights, adding any bias missing."""
+        """Write the correction into the running statistics, or into the weights."""
         for name, (gain, offset) in zip(self.names, correction.split(self.widths, 1), strict=True):
             layer: Any = model.get_submodule(name)
             if not isinstance(layer, Weighted):
@@ -143,9 +143,9 @@ class LayerMatch:
                 raise OfuError(
                     f"Cannot export: the weight of {name!r} is computed, so it cannot be corrected."
                 )
-            layer.weight.mul_(gain.view(-1, *[1] * (layer.weight.ndim - 1)))
             if layer.bias is None:
-                del layer.bias
-                layer.register_buffer("bias", offset.to(layer.weight, copy=True))
-            else:
-                layer.bias.copy_(layer.bias * gain + offset)
+                raise OfuError(
+                    f"Cannot export: the images have shifted, and {name!r} has no bias to hold their correction."
+                )
+            layer.weight.mul_(gain.view(-1, *[1] * (layer.weight.ndim - 1)))
+            layer.bias.copy_(layer.bias * gain + offset)

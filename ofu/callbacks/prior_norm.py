@@ -2,23 +2,22 @@
 
 import logging
 import math
-import warnings
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ofu.callbacks.image_watch import ImageWatch, Look, study_inputs
 from ofu.callbacks.layer_match import LayerMatch, study_layers
 from ofu.engine.adapter import Adapter
 from ofu.engine.source import balanced
 from ofu.engine.step import Step
-from ofu.errors import OfuWarning, check_number
+from ofu.errors import OfuError, check_number
 from ofu.maths.drift import Window
 from ofu.maths.moments import Belief
-from ofu.maths.spectrum import SpectralFilter, synthesise
-from ofu.nn.network import Forward, Network, Output, device_of
+from ofu.maths.spectrum import synthesise
+from ofu.nn.network import Forward, Network, Output
 
 log = logging.getLogger(__name__)
 
@@ -187,23 +186,13 @@ class PriorMatchedNorm(Adapter):
     def export(self, network: Network) -> None:
         if not self.size:
             return
-        keys = network.model.state_dict().keys()
+        if self.design:
+            raise OfuError(
+                "Cannot export: the images have shifted, and no weights can hold the filter that is correcting "
+                "them. Adapt with spectrum=false, which corrects the layers alone, or keep the adapter's state."
+            )
         if self.layers:
             self.layers.fold(network.model, self.moments[2:])
-        if self.design:
-            first = SpectralFilter(len(self.watch.axes))
-            first.load_state_dict(
-                {"axes": self.watch.axes, "gains": self.design[0], "levels": self.design[1]}
-            )
-            network.model = nn.Sequential(first.to(device_of(network.model)), network.model)
-        if network.model.state_dict().keys() != keys:
-            added = "is Sequential(SpectralFilter, model)" if self.design else "has gained biases"
-            remedy = "spectrum=false" if self.design else "layers=false spectrum=false"
-            message = (
-                f"The images have shifted, so the exported model {added}, and its weights do not load into the "
-                f"original architecture. Adapt with {remedy} if they must."
-            )
-            warnings.warn(message, OfuWarning, stacklevel=2)
 
 
 def _around(x: Tensor, wild: Tensor, plain: Forward, corrected: Forward) -> Output:

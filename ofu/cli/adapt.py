@@ -71,8 +71,6 @@ def adapt(config: Config) -> None:
         loop.adapt(module)
         if not loop.stopped_by:
             module.to(engine.precision.device)  # The Trainer moves it to the CPU when it ends.
-            if export:
-                save_weights(engine.export(), export)
             summary = _summary(config, recorder, trained.classes)
             write_json(summary, out / "summary.json")
     if loop.stopped_by:
@@ -81,6 +79,8 @@ def adapt(config: Config) -> None:
         )
         sys.exit(128 + loop.stopped_by)
     print(closing_table(summary), f"Results are in {out}", sep="\n")
+    if export:  # Last, since auto may refuse once the images have shifted.
+        save_weights(engine.export(), export)
 
 
 def _numbered(default: str, latest: bool) -> str:

@@ -23,17 +23,17 @@ def flatness(logits: Tensor, reference: Tensor) -> Tensor:
 
 
 def unlearning(logits: Tensor, reference: Tensor, new: bool) -> Tensor:
-    """The share of the reference's surer predictions that are overturned, where variety has been lost too.
+    """How many predictions in the reference's surer half are overturned, where variety has been lost too.
 
-    While the method is `new`, all predictions count: sound learning is not so quick. Learning that repairs a
+    While the method is `new`, the other half counts too: sound learning is not so quick. Learning that repairs a
     shift overturns predictions as well, but it frees them from the few classes that the shift had favoured, or
     gathers them in a class that the reference already sees most.
     """
     best, overturned = reference.topk(2).values, (logits.argmax(1) != reference.argmax(1)).float()
     surer = (best[:, 0] - best[:, 1]).argsort(descending=True)[: len(reference) // 2]
-    share = (overturned if new else overturned[surer]).mean()
+    share = torch.maximum(2 * overturned[surer].mean(), new * overturned.mean())
     own, usual = _shares(logits), _shares(reference)
-    support = (usual.gather(0, own.argmax(0, True))[0] - 0.2).clamp_min(0)
+    support = (usual.gather(0, own.argmax(0, True))[0] - 1 / len(usual) - 0.1).clamp_min(0)
     return share * (own.square().sum() >= usual.square().sum()) / (MOST_OVERTURNED + support)
 
 

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 FINE = (0, 1, 2, 3, 4, 6, 8, 11, 14, 18, 22, 27, 32)
 """Edges of the filter's bands along each axis, in 32nds of the highest frequency."""
@@ -95,20 +95,3 @@ def synthesise(spectra: Spectra, gains: Tensor, levels: Tensor, axes: Tensor) ->
     colours = rows.T @ (spectra.coefficients * (down.T @ gains @ across)) @ columns
     level = torch.addcmul(levels[1], spectra.level, levels[0])
     return (axes.T @ (colours.flatten(2) + level[:, :, None])).view(shape)
-
-
-class SpectralFilter(nn.Module):
-    """A fixed filter, as the first layer of an exported model. A new one changes nothing."""
-
-    axes: Tensor
-    gains: Tensor
-    levels: Tensor
-
-    def __init__(self, channels: int = 3) -> None:
-        super().__init__()
-        self.register_buffer("axes", torch.eye(channels))
-        self.register_buffer("gains", torch.ones(channels, len(FINE) - 1, len(FINE) - 1))
-        self.register_buffer("levels", torch.stack([torch.ones(channels), torch.zeros(channels)]))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return synthesise(analyse(x, self.axes), self.gains, self.levels, self.axes).to(x.dtype)

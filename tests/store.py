@@ -1,0 +1,65 @@
+"""Writes tests/stored/<format version>, once for each version: python tests/store.py"""
+
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+
+import drivers
+import ofu
+import programs
+import toys
+from ofu.storage import FORMAT_VERSION
+
+STORED = Path(__file__).resolve().parent / "stored"
+QUIET = "trainer.enable_progress_bar=false"
+TRAIN = ["data=folder", "data.root=toys", "model.width=2", "batch_size=16", "out=train", QUIET]
+RUNS = {
+    "simulated": [
+        "ckpt=train",
+        "out=simulated",
+        "method=flhftl",
+        "ssl=rotation",
+        "tau=2",
+        "stream.horizon=9",
+        QUIET,
+    ],
+    "files": ["ckpt=train", "out=files", "stream.path=toys/red", "stream.batch_size=4", QUIET],
+}
+
+
+def write():
+    programs.write_folder(Path("toys"), 90)
+    programs.run("train", *TRAIN, "trainer.max_epochs=12")
+    content = torch.load("train/model.ckpt", weights_only=True)
+    content["data"]["root"] = "toys"
+    torch.save(content, "train/model.ckpt")
+    trained = ofu.load_model("train/model.ckpt")
+    x = drivers.BATCHES[5]
+    expected = {
+        "x": x,
+        "model": trained.model(trained.normalisation(x)).detach(),
+        "toy": toys.model().state_dict(),
+    }
+    for name, arguments in RUNS.items():
+        programs.run("adapt", *arguments, "stream.steps=4")
+        expected[name] = programs.rows(f"{name}/predictions.csv")
+        programs.run("adapt", *arguments, "stream.steps=3", "overwrite=true")
+    Path("online").mkdir()
+    for case in drivers.CASES:
+        adapter = drivers.online(case)
+        drivers.feed(adapter, drivers.BATCHES[:5])
+        adapter.save(f"online/{case}.ckpt")
+        expected[f"online/{case}"] = adapter(x)
+    trainer = drivers.trainer(*ofu.make_callbacks("tent"))
+    trainer.predict(drivers.Host(), drivers.loader(drivers.BATCHES[:5]))
+    trainer.save_checkpoint("host.ckpt")
+    torch.save(expected | {"val": list(toys.VAL), "train": list(toys.TRAIN)}, "expected.pt")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        write()
+        shutil.copytree(".", STORED / str(FORMAT_VERSION), ignore=shutil.ignore_patterns("toys"))
