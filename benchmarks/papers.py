@@ -15,7 +15,7 @@ from pathlib import Path
 
 from papers_tables import RESULTS, write_page
 
-COMMON = "-m ckpt={runs}/c10 out={runs}/results score_source=false trainer.precision=bf16-mixed"
+COMMON = "-m ckpt={runs}/c10 out={runs}/results score_source=false"
 COMMON += " trainer.enable_progress_bar=false"
 SIX = "flhftl,ftfwh,fth,rogd,uogd,atlas"
 BOTH = "corruption=none,fog"
@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("action", choices=["commands", "run", "collect"])
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(SWEEPS))
     parser.add_argument("--runs", type=Path, default=Path("runs"))
-    asked = parser.parse_args()
+    asked = parser.parse_intermixed_args()
     if unknown := set(asked.names) - set(SWEEPS):
         parser.error(f"there is no sweep {min(unknown)}")
     for name in asked.names or SWEEPS:

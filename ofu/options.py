@@ -40,7 +40,7 @@ class Options:
         defaults: Mapping[str, Any] | None = None,
         **fixed: Any,
     ) -> T:
-        """Call `part`, filling each optional parameter that is not `fixed` from the option `prefix + name`."""
+        """Call `part`, filling each optional parameter not in `fixed` from the option `prefix + name`."""
         bound = inspect.signature(part).bind_partial(*arguments, **fixed).arguments
         wanted = {**defaults_of(part), **(defaults or {})}
         chosen = {name: self.get(prefix + name, value) for name, value in wanted.items() if name not in bound}

@@ -43,7 +43,7 @@ class CautiousReweight(Reweight):
     """`Reweight` with shrunk class biases, which follows only a shift that label shift alone explains.
 
     Shifted images push predictions toward some classes. That looks like label shift, and reweighting would
-    add to it. So the last `MEMORY` images' scores are compared with those of source images of the same classes,
+    add to it. So the last `MEMORY` images' scores are compared with source images' of the same classes,
     and the reweighting fades out as the marginal's shift falls to what their misfit could have caused.
     """
 

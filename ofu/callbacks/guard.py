@@ -23,7 +23,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 @contextmanager
 def _borrowing(model: nn.Module, lender: nn.Module) -> Iterator[None]:
-    """Give `model` the lender's weights without copying, and so without spoiling a graph that awaits backward."""
+    """Give `model` the lender's weights without copying, which would spoil a graph awaiting backward."""
     own, lent = _tensors(model), _tensors(lender)
     before = {name: own[name].data for name in own.keys() & lent.keys()}
     try:
@@ -40,7 +40,7 @@ class Guard(Adapter):
 
     One run in `every` is audited; every run is while a method that learns is new, or after a doubtful audit.
     An alarm puts the weights and the other adapters back as they began. The frozen model then answers, while
-    the method goes on unseen until it has passed audits for `probation` images, twice as many after each alarm.
+    the method goes on unseen until it has passed audits for `probation` images, doubled at each alarm.
     """
 
     stateful = ("events", "suspended", "intense", "wait", "rows")
@@ -68,7 +68,7 @@ class Guard(Adapter):
         self._inputs, self._proceed = x, proceed
         output = proceed(x)
         if self.suspended and self.frozen is not None:
-            # Rows that the method has ruined would otherwise be set aside before the frozen model could answer.
+            # Rows that the method has ruined would otherwise be set aside before the frozen model answers.
             return Output(output.features, output.logits.nan_to_num(0, 0, 0))
         return output
 
@@ -134,8 +134,8 @@ class Guard(Adapter):
         self.events += 1
         self.wait, self.rows, self.intense = 0, [], self.NEW * self.learns
         message = (
-            f"Guard: the method has collapsed at batch {context.clock}: {symptom}. It is rolled back, and the "
-            f"frozen model answers until it has been sound for {self.suspended:,} images."
+            f"Guard: the method has collapsed at batch {context.clock}: {symptom}. It is rolled back, and "
+            f"the frozen model answers until it has been sound for {self.suspended:,} images."
         )
         # A method that keeps failing its probation would otherwise fill the log.
         log.log(logging.INFO if self.events & (self.events - 1) else logging.WARNING, message)

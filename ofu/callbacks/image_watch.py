@@ -1,4 +1,4 @@
-"""The part of prior-matched normalisation that looks at the inputs: it notices a shift, and filters it out."""
+"""The part of prior-matched normalisation that looks at the inputs: it notices a shift and filters it."""
 
 from typing import Any, NamedTuple
 
@@ -42,7 +42,8 @@ def study_inputs(context: Context, index: Tensor) -> dict[str, Any]:
     axes = spectrum.colour_axes(sample) if spectrum.is_image(sample) else None
     centre = None if axes is None else spectrum.analyse(sample, axes).level.mean(0)
     width = min(32, sample[0].numel())
-    tally, pieces = Tally(context.classes), []
+    tally = Tally(context.classes)
+    pieces: list[tuple[Tensor, ...]] = []
     for x, y in context.batches("val", index):
         if axes is None or centre is None:
             pieces.append((y, _largest(x), describe_rows(x, width)))
@@ -62,7 +63,7 @@ def study_inputs(context: Context, index: Tensor) -> dict[str, Any]:
 
 
 class ImageWatch:
-    """Describes an image by its mean colour and its log power in coarse bands; other inputs by local means."""
+    """Describes an image by its mean colour and log power in coarse bands; other inputs by local means."""
 
     def __init__(self, source: dict[str, Any]) -> None:
         self.source, self.axes, self.frame = source, source["axes"], Frame(*source["frame"])
@@ -78,7 +79,7 @@ class ImageWatch:
         return Look(self.frame(_describe(spectra.level, spectra.outline(), self.source["floor"])), spectra)
 
     def measure(self, spectra: Spectra) -> Tensor:
-        """The moments of the batch's mean colours, and its mean power in the filter's bands, as one vector."""
+        """One vector: the moments of the batch's mean colours, and its mean power in the filter's bands."""
         return _spectral(spectra, self.source["centre"]).mean(0)
 
     def design(self, found: Tensor, belief: Belief) -> list[Tensor]:

@@ -19,7 +19,7 @@ Tap = Callable[[int, Tensor], Tensor]
 
 
 def find_sites(network: Network) -> list[str]:
-    """The BatchNorm layers, whose inputs are corrected; failing any, the layers with weights, whose outputs are."""
+    """The BatchNorm layers, corrected at their inputs; or else the layers with weights, at their outputs."""
     modules = dict(network.model.named_modules())
     if norms := set(batch_norms(network.model)):
         return [name for name, module in modules.items() if module in norms]
@@ -145,7 +145,7 @@ class LayerMatch:
                 )
             if layer.bias is None:
                 raise OfuError(
-                    f"Cannot export: the images have shifted, and {name!r} has no bias to hold their correction."
+                    f"Cannot export: the images have shifted, and {name!r} has no bias to correct them."
                 )
             layer.weight.mul_(gain.view(-1, *[1] * (layer.weight.ndim - 1)))
             layer.bias.copy_(layer.bias * gain + offset)

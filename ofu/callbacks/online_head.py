@@ -45,9 +45,8 @@ class UOGD(LabelShift):
         self._cache(self.context.held_out(self.fit_on))
         bias = layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
         head = torch.column_stack(self.calibration.fold(layer.weight.float(), bias.float()))
-        if (
-            self.context.setup.prior is None
-        ):  # The model's own biases tell of its training mix; val's may not.
+        if self.context.setup.prior is None:
+            # The model's own biases tell of its training mix; val's may not.
             head[:, -1] -= self.calibration.bias
         radius = 2 * head.norm().clamp_min(1e-6)
         rate = radius / (gradient_bound(head, self.features, self.labels) * math.sqrt(self.context.horizon))

@@ -26,7 +26,7 @@ class PriorMatchedNorm(Adapter):
     """Maps the stream's statistics onto those that source images would show under the stream's class mix.
 
     The statistics are the images' spectrum (`spectrum`) and each layer's channel moments (`layers`), over the
-    last `window` images or since the images last changed. The mix is that of the predicted classes in the same
+    last `window` images or since the images last changed. The mix is that of the classes predicted in that
     window. While the images look like some mix of the source classes, the network runs untouched. Just after
     a change, a batch takes up to `passes` forward passes, each with the mix that the last one found. Once the
     window has filled, only one batch in `refresh` is measured. With `predict_first`, a batch is predicted
@@ -73,7 +73,7 @@ class PriorMatchedNorm(Adapter):
         self.mix, self.forecast = context.source_prior.float(), context.source_prior.float()
         self.power = zeros(0 if self.watch.spectra is None else len(self.watch.spectra.within))
         self.moments = zeros(4, 0 if self.layers is None else sum(self.layers.widths))
-        """The window's two moments at each channel of each layer, then the gain and offset that correct them."""
+        """The window's two moments at each layer's channels, then the gain and offset that correct them."""
         self.design: list[Tensor] = []
         """The filter's gains and levels, if there is one."""
         self._next: dict[str, Any] = {}
@@ -95,7 +95,7 @@ class PriorMatchedNorm(Adapter):
 
     @property
     def removes_bias(self) -> bool:
-        """Whether a correction is at work, deep enough to remove most of a shift's favour for some classes."""
+        """Whether a correction is at work, deep enough to remove most of a shift's bias toward classes."""
         return self.size > 0 and self.layers is not None and len(self.layers.names) > 1
 
     def forward(self, x: Tensor, proceed: Forward) -> Output:
@@ -130,7 +130,7 @@ class PriorMatchedNorm(Adapter):
         return output
 
     def _mix_of(self, output: Output) -> Tensor:
-        # Hard labels before reweighting: anything that the prior has sharpened would feed itself and run away.
+        # Hard labels before reweighting: whatever the prior has sharpened would feed itself and run away.
         labels = output.logits.argmax(1)
         return torch.zeros_like(self.mix).index_add_(0, labels, self.mix.new_ones(len(labels))) / len(labels)
 
@@ -188,8 +188,8 @@ class PriorMatchedNorm(Adapter):
             return
         if self.design:
             raise OfuError(
-                "Cannot export: the images have shifted, and no weights can hold the filter that is correcting "
-                "them. Adapt with spectrum=false, which corrects the layers alone, or keep the adapter's state."
+                "Cannot export: the images have shifted, and no weights can hold the filter that corrects "
+                "them. Adapt with spectrum=false, which corrects the layers alone."
             )
         if self.layers:
             self.layers.fold(network.model, self.moments[2:])

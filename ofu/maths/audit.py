@@ -25,9 +25,9 @@ def flatness(logits: Tensor, reference: Tensor) -> Tensor:
 def unlearning(logits: Tensor, reference: Tensor, new: bool) -> Tensor:
     """How many predictions in the reference's surer half are overturned, where variety has been lost too.
 
-    While the method is `new`, the other half counts too: sound learning is not so quick. Learning that repairs a
-    shift overturns predictions as well, but it frees them from the few classes that the shift had favoured, or
-    gathers them in a class that the reference already sees most.
+    While the method is `new`, the other half counts too: sound learning is not so quick. Learning that
+    repairs a shift overturns predictions as well, but it frees them from the few classes that the shift had
+    favoured, or gathers them in a class that the reference already sees most.
     """
     best, overturned = reference.topk(2).values, (logits.argmax(1) != reference.argmax(1)).float()
     surer = (best[:, 0] - best[:, 1]).argsort(descending=True)[: len(reference) // 2]

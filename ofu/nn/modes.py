@@ -14,7 +14,7 @@ def batch_norms(model: nn.Module) -> list[_BatchNorm]:
 
 @contextmanager
 def modes_restored(model: nn.Module) -> Iterator[None]:
-    """Put back every layer's mode, BatchNorm's settings, and each parameter's `requires_grad` and gradient."""
+    """Put back the layers' modes, BatchNorm's settings, and the parameters' `requires_grad` and gradients."""
     modes = [(module, module.training) for module in model.modules()]
     norms = [(norm, norm.momentum, norm.track_running_stats) for norm in batch_norms(model)]
     parameters = [(p, p.requires_grad, p.grad) for p in model.parameters()]

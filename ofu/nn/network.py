@@ -51,14 +51,14 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def is_compiled(model: nn.Module) -> bool:
-    """Whether any part has been through `torch.compile`, as a wrapper, in place, or as a Trainer unwraps it."""
+    """Whether any part has been through `torch.compile`: as a wrapper, in place, or in a Trainer."""
     marks = ("_orig_mod", "_compiled_call_impl", "_compiler_ctx")
     return any(getattr(module, mark, None) is not None for module in model.modules() for mark in marks)
 
 
 def copy_of(model: nn.Module) -> nn.Module:
     """A LightningModule drops its Trainer when copied, so a host copies as cheaply as a plain module."""
-    # deepcopy refuses a tensor with a graph, which weight_norm and a stored activation both leave on a module.
+    # deepcopy refuses a tensor with a graph, which weight_norm or a stored activation leaves on a module.
     memo: dict[int, Any] = {
         id(value): value.detach().clone()
         for module in model.modules()
@@ -71,7 +71,8 @@ def copy_of(model: nn.Module) -> nn.Module:
         raise
     except (TypeError, RuntimeError) as error:
         raise OfuError(
-            f"The model cannot be copied: {first_line(error)} Give the classifier alone (in a Trainer, network=)."
+            f"The model cannot be copied: {first_line(error)} "
+            "Give the classifier alone (in a Trainer, network=)."
         ) from error
 
 
@@ -82,7 +83,7 @@ def as_input(x: Tensor, model: nn.Module) -> Tensor:
 
 
 def find_head(model: nn.Module, x: Tensor, name: str | None = None) -> str | None:
-    """The linear layer that runs last on `x`, if it gives the model's classes. The model must be in eval mode."""
+    """The linear layer that runs last on `x`, if it gives the classes. The model must be in eval mode."""
     linear = {layer: n for n, layer in model.named_modules() if isinstance(layer, nn.Linear)}
     if name is not None:
         check_choice("head (a torch.nn.Linear in the model)", name, list(linear.values()))
@@ -159,7 +160,7 @@ class Network:
         if len(calls) != 1 or calls[0].logits.ndim != 2:
             raise OfuError(
                 f"The head {self.head_name!r} must run once a batch and give one row an image, but it gave "
-                f"{[tuple(call.logits.shape) for call in calls]}. Name the classifier's last layer with head=."
+                f"{[tuple(call.logits.shape) for call in calls]}. Name the last layer with head=."
             )
         return calls[0]
 

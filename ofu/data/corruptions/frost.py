@@ -60,7 +60,8 @@ def _crops(
 
 def read_photographs(folder: Path, channels: int, height: int, width: int) -> tuple[Tensor, ...]:
     """The folder's images as uint8, at the scale for cropping. They are cached until a file changes."""
-    files = tuple((path, path.stat().st_mtime_ns) for path in list_images(folder.resolve()))
+    paths = [folder.resolve() / name for name in list_images(folder)]
+    files = tuple((path, path.stat().st_mtime_ns) for path in paths)
     if not files:
         raise OfuError(f"{folder} holds no image to use as a frost photograph.")
     return _decode(files, channels, height, width)
