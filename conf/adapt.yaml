@@ -52,3 +52,7 @@ model:
   classes: null       # a list, a text file with one a line, or a count; null: the data's folder names
   head: null
   source_prior: null
+
+hydra:
+  help:
+    header: Adapt a classifier to a stream, with no labels. Give settings as key=value.
