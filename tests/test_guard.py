@@ -42,8 +42,8 @@ class Stuck(Adapter):
 def test_reckless_tent_collapses_unless_guarded(caplog):
     x, y = toys.labelled(4800, seed=3, prior=(1.0, 1.0, 1.0))
     frozen = accuracy(run(toys.model(), x), y)
-    assert accuracy(run(ofu.Online(toys.model(), "tent", lr=1.0), x), y) < frozen - 0.1
-    guarded = ofu.Online(toys.model(), "tent", lr=1.0, guard=True)
+    assert accuracy(run(ofu.Online(toys.model(), "tent", lr=3.0), x), y) < frozen - 0.1
+    guarded = ofu.Online(toys.model(), "tent", lr=3.0, guard=True)
     with pytest.warns(ofu.OfuWarning, match="collapsed"), caplog.at_level(logging.WARNING):
         assert accuracy(run(guarded, x), y) > frozen - 0.02
     assert guarded.signals["guard_events"] >= 1 and "rolled back" in caplog.text

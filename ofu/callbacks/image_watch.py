@@ -82,7 +82,7 @@ class ImageWatch:
         """One vector: the moments of the batch's mean colours, and its mean power in the filter's bands."""
         return _spectral(spectra, self.source["centre"]).mean(0)
 
-    def design(self, found: Tensor, belief: Belief) -> list[Tensor]:
+    def design(self, found: Tensor, belief: Belief, pixels: int) -> list[Tensor]:
         """The `gains` and `levels` of the filter that takes a window's `found` toward the source's."""
         assert self.spectra is not None
         channels, bands = len(self.axes), len(FINE) - 1
@@ -92,6 +92,7 @@ class ImageWatch:
         typical = self.spectra.means[:, split:].mean(0) + floor
         powers = found[split:] + floor, wanted[split:] + floor, noise[split:] / typical.square()
         gains = spectrum.log_gains(*(part.view(channels, bands, bands) for part in powers)).exp()
+        floor = floor / pixels  # From the power of one coefficient to the variance of an image's mean.
         least = floor + self.spectra.within[:channels] * belief.sampling
         found, wanted, noise = (part[:split].view(2, -1) for part in (found, wanted, noise))
         gain, offset = match(found, wanted, noise + torch.stack([floor, floor.square()])[:, None], least)

@@ -161,7 +161,7 @@ class PriorMatchedNorm(Adapter):
         for done in range(self.passes if weight > 0.6 else min(2, self.passes) if weight > 0.3 else 1):
             belief = self._belief(self.mix.lerp(batch_mix, weight), size, 0 if done else weight)
             if spectra is not None:
-                after["design"] = self.watch.design(after["power"], belief)
+                after["design"] = self.watch.design(after["power"], belief, x[0, 0].numel())
             inputs = self._filtered(x, look, after["design"])
             if self.layers is None:
                 output = proceed(inputs)
