@@ -3,7 +3,8 @@
     python benchmarks/feature_updates.py CIFAR_CKPT FASHION_CKPT [--parts search refit bundled]
 
 The checkpoints are the two of docs/training.md. Errors go to results/feature_updates.json. Finished jobs are
-kept in `--out` and skipped. The exact refits take most of the time, two minutes a run on one core.
+kept in `--out` and skipped. The exact refits take most of the time: on one core, seven minutes a run, or two
+in bfloat16.
 """
 
 import argparse
@@ -49,13 +50,15 @@ def main() -> None:
     parser.add_argument("fashion")
     parser.add_argument("--parts", nargs="+", choices=GRIDS, default=list(GRIDS))
     parser.add_argument("--out", type=Path, default=Path("runs/feature_updates"))
+    parser.add_argument("--precision", default="32-true", help="bf16-mixed is quicker on some processors")
     options = parser.parse_args()
     for part in options.parts:
         job = [f"ckpt={options.fashion if part == 'bundled' else options.cifar}", f"out={options.out / part}"]
+        job.append(f"trainer.precision={options.precision}")
         for grid in GRIDS[part]:
             run_program("adapt", "-m", "method=flhftl", *job, *grid.split())
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        results[part] = errors(options.out / part)
+        results[part] = {"precision": options.precision} | errors(options.out / part)
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
         print(part, *(f"  {name}: {row}" for name, row in results[part].items()), sep="\n", flush=True)
 
