@@ -3,8 +3,7 @@
     python benchmarks/feature_updates.py CIFAR_CKPT FASHION_CKPT [--parts search refit bundled]
 
 The checkpoints are the two of docs/training.md. Errors go to results/feature_updates.json. Finished jobs are
-kept in `--out` and skipped. The exact refits take most of the time: on one core, seven minutes a run, or two
-in bfloat16.
+kept in `--out` and skipped. The exact refits take most of the time: several minutes a run on one core.
 """
 
 import argparse
@@ -18,8 +17,7 @@ RESULTS = Path(__file__).parent / "results/feature_updates.json"
 TUNING = "stream.split=val seed=100 score_source=false ssl.epochs=1"
 GRIDS = {
     "refit": [
-        "seed=0,1,2 corruption=none,fog",
-        "seed=0,1,2 corruption=none,fog score_source=false ssl=rotation refit=fast,exact",
+        "seed=0,1,2 corruption=none,fog stream.steps=500 score_source=false ssl=rotation refit=fast,exact"
     ],
     "bundled": ["seed=0,1,2 ssl=none,rotation,entropy,moco"],
     "search": [
