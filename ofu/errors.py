@@ -1,11 +1,17 @@
 """The exception and the warning that ofu raises on purpose."""
 
+import re
 from collections.abc import Collection
 from difflib import get_close_matches
 
 
 class OfuError(Exception):
     """A mistake that the user can put right. The message is one line and names the cause."""
+
+    def __str__(self) -> str:
+        return re.sub(
+            r"\s*\n\s*", " ", super().__str__()
+        )  # A quoted value, such as a tensor, may span lines.
 
 
 class OfuWarning(UserWarning):
@@ -22,9 +28,14 @@ def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     """Refuse a value that is not one of `choices`, suggesting the nearest one."""
     if isinstance(value, str) and value in choices:
         return
-    near = get_close_matches(str(value), list(choices), n=1)
-    hint = f" Did you mean {near[0]!r}?" if near else ""
+    hint = did_you_mean(str(value), choices)
     raise OfuError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(choices) or 'nothing'}.")
+
+
+def did_you_mean(value: str, choices: Collection[str]) -> str:
+    """A sentence to append, or nothing if no choice is near."""
+    near = get_close_matches(value, list(choices), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
 
 
 def check_number(

@@ -41,11 +41,11 @@ class Online:
 
     def __call__(self, x: Any) -> Tensor:
         """Predict a batch, then learn from it. The softmax of the returned logits is the prediction."""
-        return self._engine.step(inputs_of(x)).logits
+        return self._engine.step(_batch(x)).logits
 
     def predict(self, x: Any) -> Tensor:
         """Predict a batch without learning from it."""
-        return self._engine.predict(inputs_of(x), keep_graph=False).logits
+        return self._engine.predict(_batch(x), keep_graph=False).logits
 
     @property
     def model(self) -> nn.Module:
@@ -133,6 +133,16 @@ class Online:
         if path is not None:
             save_weights(model, path)
         return model
+
+
+def _batch(x: Any) -> Tensor:
+    """Only the first item of a list is read, which would lose all but one of a list of images."""
+    several = isinstance(x, list | tuple) and len(x) > 1
+    if several and all(isinstance(item, Tensor) and item.ndim > 2 and len(item) == 1 for item in x):
+        raise OfuError(
+            "This is a list of single images. Join them into a batch, with torch.cat or torch.stack."
+        )
+    return inputs_of(x)
 
 
 def _home(model: nn.Module, val: Any) -> torch.device:

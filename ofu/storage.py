@@ -58,7 +58,7 @@ def read(path: str | Path) -> Any:
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise OfuError(
             f"Cannot load {path}: it is damaged, is no checkpoint, or holds objects other than tensors "
-            "and plain values, which ofu does not unpickle."
+            "and plain values, which ofu does not unpickle. Of a whole model, save its state_dict()."
         ) from error
 
 

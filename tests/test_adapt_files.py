@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import toys
-from programs import CLASSES, load_images, refused, rows, run, save_image, summary, write_folder
+from programs import CLASSES, attempt, load_images, refused, rows, run, save_image, summary, write_folder
 
 QUIET = "trainer.enable_progress_bar=false"
 MEAN, STD = torch.tensor([0.1, 0.0, 0.05]), torch.tensor([0.9, 1.1, 1.0])
@@ -170,6 +170,32 @@ def test_an_export_refused_after_the_stream_loses_no_results(outside, tmp_path):
     job = ["method=auto", "corruption=contrast", "stream.steps=20", f"export={tmp_path / 'new.pt'}"]
     assert "spectrum=false" in outside(tmp_path / "w.pt", *job, how=refused)
     assert list(tmp_path.glob("**/summary.json")) and not (tmp_path / "new.pt").exists()
+    assert "new run" in outside(tmp_path / "w.pt", *job, "stream.steps=21", "resume=true", how=refused)
+    assert summary(tmp_path / "out")["steps"] == 21
+
+
+def test_an_outside_model_resumes_without_its_labelled_folder(outside, tmp_path):
+    torch.save(toys.model().state_dict(), tmp_path / "w.pt")
+    job = [tmp_path / "w.pt", "method=auto"]
+    whole = outside(*job, "stream.steps=4")
+    outside(*job, "stream.steps=2")
+    assert outside(*job, "stream.steps=4", "resume=true", "data.root=gone") == whole
+
+
+def test_a_wrong_class_order_is_pointed_out(outside, tmp_path):
+    torch.save(toys.model().state_dict(), tmp_path / "w.pt")
+    with pytest.warns(UserWarning, match=r"errs \d+% on val. Check the order of the classes"):
+        outside(tmp_path / "w.pt", "method=auto", "model.classes=[green,red,blue]", "stream.steps=1")
+
+
+def test_a_run_says_what_it_ignores_and_whether_it_resumes(live, tmp_path):
+    for name in ("photo.heic", "Thumbs.db", "unnamed"):
+        (arrive(tmp_path / "in", range(12)) / name).touch()
+    said = live("method=source", "resume=true", how=attempt).err
+    assert "Ignored 2 file(s) of no known image type, such as photo.heic." in said
+    assert "no run to resume" in said
+    assert "after 2 batches, with 0 to come" in live("method=source", "resume=true", how=attempt).err
+    assert "Did you mean 'path'?" in live("stream.pth=x", how=refused)
 
 
 def test_names_stay_text_in_a_spreadsheet(outside, tmp_path):

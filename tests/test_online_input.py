@@ -249,3 +249,17 @@ def test_the_training_marginal_is_not_applied_twice(method, told):
     error, frozen = ((scores.argmax(1) != y).float().mean().item() for scores in (logits, model(x)))
     assert error <= frozen + 0.004
     assert_close(adapter.prior, prior, atol=0.06, rtol=0)
+
+
+def test_a_list_of_images_is_not_taken_for_its_first():
+    adapter, x = ofu.Online(toys.model(), "source"), toys.labelled(3, 0)[0]
+    adapter(x)
+    for images in (list(x), list(x.split(1))):
+        with pytest.raises(ofu.OfuError, match=r"torch\.stack"):
+            adapter(images)
+
+
+def test_source_data_in_the_methods_place_gets_one_line():
+    with pytest.raises(ofu.OfuError) as caught:
+        ofu.Online(toys.model(), toys.labelled(30, 0))
+    assert "\n" not in str(caught.value)

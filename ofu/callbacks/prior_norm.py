@@ -189,7 +189,7 @@ class PriorMatchedNorm(Adapter):
         if self.design:
             raise OfuError(
                 "Cannot export: the images have shifted, and no weights can hold the filter that corrects "
-                "them. Adapt with spectrum=false, which corrects the layers alone."
+                "them. Start a new run with spectrum=false, which corrects the layers alone."
             )
         if self.layers:
             self.layers.fold(network.model, self.moments[2:])

@@ -1,6 +1,7 @@
 """`ofu-adapt`: from a config to predictions, a summary and a checkpoint in `out`."""
 
 import itertools
+import logging
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -31,6 +32,7 @@ from ofu.methods import make_method
 from ofu.nn.models import is_import_path
 from ofu.nn.weights import save_weights
 
+log = logging.getLogger(__name__)
 FILES = ("summary.json", "predictions.csv", "metrics.csv", "adapter.ckpt")
 LIBRARIES = ("ofu", "torch", "torchvision", "lightning", "torchmetrics", "hydra-core", "numpy", "pillow")
 
@@ -43,7 +45,7 @@ def adapt(config: Config) -> None:
     check_stream(config["stream"], saved["run"]["protocol"] if saved else {})
     show_progress = config["trainer"]["enable_progress_bar"] is not False
     trainer = _trainer(config)
-    deployment = Deployment(config, "ckpt" in overridden())
+    deployment = Deployment(config, "ckpt" in overridden(), saved)
     trained = deployment.trained
     engine = _engine(config, deployment, trainer)
     stream = make_stream(config, deployment, resuming=saved is not None)
@@ -57,12 +59,17 @@ def adapt(config: Config) -> None:
         check_same(saved["run"]["protocol"], protocol)
     else:
         _start(engine, deployment)
-    export = _export_path(config, engine)
+    export = _export_path(config)
+    if export and not saved:  # A method that can never be exported says so before the stream.
+        engine.export()
 
     # Nothing above has touched `out`, so a mistake there loses nothing.
     if saved:
         recorder.resume(saved["run"])
         CsvLog(out / "metrics.csv").drop_after(stream.position - 1)
+        log.info("Resuming after %d batches, with %d to come.", stream.position, stream.remaining())
+    elif config["resume"] and not in_sweep():
+        log.warning("%s holds no run to resume, so this one starts anew.", out)
     clear_out(config, FILES[:1] if saved else (*FILES, "wandb-id.txt"))
     if show_progress:
         trainer.callbacks.append(Progress(recorder.scores))  # type: ignore[attr-defined]
@@ -81,6 +88,7 @@ def adapt(config: Config) -> None:
     print(closing_table(summary), f"Results are in {out}", sep="\n")
     if export:  # Last, since auto may refuse once the images have shifted.
         save_weights(engine.export(), export)
+        print(f"Exported the weights to {export}")
 
 
 def _numbered(default: str, latest: bool) -> str:
@@ -147,8 +155,7 @@ def _start(engine: Engine, deployment: Deployment) -> None:
     engine.predict(torch.empty(0, geometry.channels, *(geometry.size or ())))
 
 
-def _export_path(config: Config, engine: Engine) -> Path | None:
-    """Checked now, so that a method that cannot be exported says so before the stream and not after."""
+def _export_path(config: Config) -> Path | None:
     if config["export"] is None:
         return None
     path = Path(str(config["export"])).expanduser()
@@ -162,7 +169,6 @@ def _export_path(config: Config, engine: Engine) -> Path | None:
         raise OfuError(
             f"{path} exists. Export to another file; overwrite=true replaces any but the model's own."
         )
-    engine.export()
     return path
 
 

@@ -28,7 +28,7 @@ FROM_CHECKPOINT = ("mean", "std", "size", "classes", "head", "source_prior")
 class Deployment:
     """The source data is opened only when something asks for it: a resumed or source-free run needs none."""
 
-    def __init__(self, config: Config, ckpt_given: bool) -> None:
+    def __init__(self, config: Config, ckpt_given: bool, saved: dict[str, Any] | None) -> None:
         model, data = config["model"], config["data"]
         self.stream_path = (
             None if config["stream"]["path"] is None else Path(str(config["stream"]["path"])).expanduser()
@@ -41,6 +41,13 @@ class Deployment:
                     "Give either ckpt=, a model from train.py, or model= with model.weights=, not both."
                 )
             self.data_name = self.data_name or ("folder" if self.data_root is not None else None)
+            if saved and not (self.data_root is not None and Path(str(self.data_root)).expanduser().exists()):
+                model = model | {
+                    "classes": model["classes"] or saved["identity"]["classes"],
+                    "size": model["size"]
+                    or data["size"]
+                    or saved["run"]["protocol"]["preprocessing"]["size"],
+                }
             self.trained = self._outside_model(model, data)
             return
         if fixed := [key for key in FROM_CHECKPOINT if model[key] is not None]:
@@ -49,9 +56,8 @@ class Deployment:
             )
         path = Path(str(config["ckpt"])).expanduser()
         if not path.exists():
-            raise OfuError(
-                f"{path} does not exist. Run train.py first, or give ckpt=, or model= and model.weights=."
-            )
+            advice = "Repeat the run's first command" if saved else "Run train.py (ofu-train) first"
+            raise OfuError(f"{path} does not exist. {advice}, or give ckpt=, or model= and model.weights=.")
         self.trained = load_model(path / "model.ckpt" if path.is_dir() else path, trust=model["name"])
         self.classes: list[str] | None = self.trained.classes
         self.geometry = self.trained.geometry
@@ -89,7 +95,13 @@ class Deployment:
             model = assemble(architecture, len(self.classes), self.geometry.channels)
         if options["weights"] is not None:
             path = Path(str(options["weights"])).expanduser()
-            load_weights(model, storage.read(path), path)
+            weights = storage.read(path)
+            try:
+                load_weights(model, weights, path)
+            except OfuError as error:
+                if options["name"] != "resnet18":
+                    raise
+                raise OfuError(f"{error} For torchvision's, give model=torchvision/resnet18.") from error
         return Trained(
             model.eval(),
             architecture,
@@ -110,7 +122,11 @@ class Deployment:
                 self.classes = class_names(self.stream_path)
             except OfuError as error:
                 raise OfuError(f"Give model.classes= or data.root=, for the class names. {error}") from error
-            log.info("The classes are taken to be the folders in %s, in sorted order.", self.stream_path)
+            log.warning(
+                "The folders in %s, from %r to %r, are taken as the classes and as the images' labels. "
+                "If they are not classes, give model.classes=.",
+                *(self.stream_path, self.classes[0], self.classes[-1]),
+            )
         self.geometry = replace(self.geometry, size=self.geometry.size or usual_size(self.stream_path))
 
 

@@ -16,11 +16,12 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from tqdm.auto import tqdm
 from yaml import YAMLError
 
 from ofu.cli.grid import deferred
 from ofu.cli.sweep import register_sweeper, resolved
-from ofu.errors import OfuError, OfuWarning, check_number
+from ofu.errors import OfuError, OfuWarning, check_number, did_you_mean
 
 Config = dict[str, Any]
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -91,6 +92,9 @@ def one_line_errors() -> Iterator[None]:
         _fail(f"There is no {str(error.missing_cfg_file).replace('/', '=')}.{choices}")
     except (HydraException, OmegaConfBaseException) as error:
         line = str(error).strip().splitlines()[0].rstrip(".")
+        if isinstance(section := getattr(error.__cause__, "parent_node", None), DictConfig):
+            hint = did_you_mean(str(getattr(error.__cause__, "key", "")), list(map(str, section)))
+            _fail(f"{line}.{hint} --help lists the keys.")
         _fail(f"{line}. --help lists the keys; quote an odd value, as in \"out='a b=c'\".")
     except (OfuError, OSError, YAMLError) as error:
         _fail(str(error))
@@ -115,6 +119,11 @@ def _check_common(config: Config) -> None:
     config["out"] = str(Path(str(config["out"])).expanduser())
 
 
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), sys.stderr)
+
+
 def _quieten() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
@@ -122,7 +131,7 @@ def _quieten() -> None:
         warnings.filterwarnings("ignore", pattern)
     notes = logging.getLogger("ofu")
     notes.setLevel(logging.INFO)
-    notes.handlers = [logging.StreamHandler()]
+    notes.handlers = [_AboveTheBar()]
     plain = warnings.formatwarning
 
     def brief(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> str:

@@ -35,7 +35,7 @@ _NUMBERS = re.compile(r"(\d+)")
 
 def is_clutter(name: str) -> bool:
     """Whether a file or folder was left by an operating system or an editor."""
-    return name.startswith(".") or name in {"__MACOSX", "__pycache__", "@eaDir"}
+    return name.startswith(".") or name in {"__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini"}
 
 
 def canonical(name: str) -> str:
@@ -51,13 +51,21 @@ def natural_key(name: str) -> tuple[list[int | str], str]:
 
 
 def list_images(folder: str | Path) -> list[str]:
-    """The relative path of every image file at or below `folder`, in natural order of names."""
+    return list(filter(is_image, list_files(folder)))
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def list_files(folder: str | Path) -> list[str]:
+    """The relative path of every file at or below `folder`, clutter aside, in natural order of names."""
     if not Path(folder).is_dir():
         raise OfuError(f"{folder} does not exist, or is not a folder.")
-    return list(_images_below(Path(folder), "", ()))
+    return list(_files_below(Path(folder), "", ()))
 
 
-def _images_below(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
+def _files_below(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
     """Strings, since making a Path of each name would take longer than all the rest."""
     if (real := folder.resolve()) in above:  # A link back to an enclosing folder.
         return
@@ -65,8 +73,8 @@ def _images_below(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterato
         if is_clutter(entry.name):
             continue
         if entry.is_dir():
-            yield from _images_below(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
-        elif entry.name.lower().endswith(SUFFIXES):
+            yield from _files_below(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
+        else:
             yield prefix + entry.name
 
 

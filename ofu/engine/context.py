@@ -1,5 +1,6 @@
 """What an adapter may use: the network, the source data, the clock and its fellow adapters."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from ofu.engine.precision import Precision
 from ofu.engine.setup import Setup
 from ofu.engine.source import Embedded, Source
 from ofu.engine.state import copied, weights_of
-from ofu.errors import OfuError
+from ofu.errors import OfuError, OfuWarning
 from ofu.nn.network import Network, Output, as_input
 from ofu.seeding import generator
 
@@ -37,6 +38,7 @@ class Context:
         self.device, self.normalisation, self.horizon = precision.device, setup.normalisation, setup.horizon
         self.clock = 0
         """Batches learnt from before the current one."""
+        self._doubted = False
 
     def find(self, kind: type[A]) -> A | None:
         return next((adapter for adapter in self.adapters if isinstance(adapter, kind)), None)
@@ -105,7 +107,17 @@ class Context:
                 f"The model's output is NaN or infinite on example {int(broken[0])} of {part}. "
                 "If it is the logarithm of a zero, clamp the probabilities first."
             )
+        self._doubt(embedded, part)
         return embedded
+
+    def _doubt(self, embedded: Embedded, part: str) -> None:
+        """A model that does little better than chance has most likely been set up wrongly."""
+        accuracy = float((embedded.logits.argmax(1) == embedded.labels).float().mean())
+        if accuracy <= min(0.5, max(0.05, 3 / self.classes)) and not self._doubted:
+            self._doubted = True
+            message = f"The model errs {1 - accuracy:.0%} on {part}."
+            advice = "Check the order of the classes, and the inputs' mean, std and size."
+            warnings.warn(f"{message} {advice}", OfuWarning, stacklevel=3)
 
     def name_classes(self, index: Tensor) -> str:
         names = self.setup.classes

@@ -37,7 +37,7 @@ def check_batch(x: Tensor, dimensions: int | None) -> None:
     if x.ndim < 2 or (dimensions is not None and x.ndim != dimensions):
         raise OfuError(
             f"Expected a batch with {dimensions or 'at least 2'} dimensions, not the shape {tuple(x.shape)}. "
-            "For one image, pass x[None]."
+            "For one image, pass x[None]; for a list of them, torch.stack(x)."
         )
     check_limit("The batch size", len(x), MAX_BATCH)
     if x.ndim > 2:

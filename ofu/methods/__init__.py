@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
@@ -46,7 +47,9 @@ def _unguarded(method: Choice, options: Options) -> tuple[str, list[Adapter]]:
         return method, RECIPES[method](options)
     adapters: list[Any] = list(method) if isinstance(method, Sequence) else [None]
     if not all(isinstance(adapter, Adapter) for adapter in adapters):
-        raise OfuError(f"method must be a name, an Estimator or a list of adapters, not {method!r}.")
+        raise OfuError(
+            f"method must be a name, an Estimator or a list of adapters, not {reprlib.repr(method)}."
+        )
     return "+".join(type(adapter).__name__ for adapter in adapters), adapters
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ofu.data.images import canonical, list_images, read_image
+from ofu.data.images import canonical, is_image, list_files, read_image
 from ofu.data.sets import Geometry
 from ofu.errors import OfuError
 from ofu.seeding import generator
@@ -42,7 +42,10 @@ class FileStream(Stream):
         self.root, self.geometry, self.corruptions = root, geometry, corruptions
         self.steps, self.batch_size, self.seed = steps, batch_size, seed
         self.label_of = {name: k for k, name in enumerate(classes)}
-        self.files = list_images(root)
+        found = list_files(root)
+        self.files = list(filter(is_image, found))
+        if others := [name for name in found if not is_image(name)]:
+            log.warning("Ignored %d file(s) of no known image type, such as %s.", len(others), others[0])
         self.labelled = any(self._label(name) >= 0 for name in self.files)
         self.seen: dict[str, None] = {}
         self.broken: dict[str, list[int]] = {}
