@@ -74,13 +74,17 @@ def test_a_bad_option_is_named(option):
 
 @pytest.mark.parametrize(("kind", "size"), [*((kind, 16) for kind in KINDS), ("batchnorm", 1)])
 def test_auto_wins_back_much_of_what_a_corruption_costs(kind, size):
-    model, (x, y) = trained(kind), skewed()
-    shifted = 0.2 * x if kind == "no bias" else spoilt(x)  # That model hardly minds pale images.
-    clean, frozen = accuracy(run(model, x), y), accuracy(run(model, shifted), y)
+    model, scores = trained(kind), []
     adapter = ofu.Online(model, val=VAL)
+    for x, y in (skewed(seed=seed) for seed in range(3, 8)):  # One stream's luck can be 20 points.
+        shifted = 0.2 * x if kind == "no bias" else spoilt(x)  # That model hardly minds pale images.
+        adapter.reset()
+        outputs = run(model, x), run(model, shifted), run(adapter, shifted, size)
+        scores.append([accuracy(logits, y) for logits in outputs])
+        assert adapter.signals["image_shift"] > 1 and adapter.signals["guard_events"] == 0
+    clean, frozen, adapted = torch.tensor(scores).mean(0)
     assert frozen < clean - 0.15
-    assert accuracy(run(adapter, shifted, size), y) > frozen + 0.4 * (clean - frozen)
-    assert adapter.signals["image_shift"] > 1 and adapter.signals["guard_events"] == 0
+    assert adapted > frozen + 0.4 * (clean - frozen)
 
 
 def test_label_shift_alone_leaves_the_network_untouched():

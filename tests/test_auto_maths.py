@@ -67,10 +67,18 @@ def test_gains_restore_contrast_and_cut_added_noise():
     wanted = torch.ones(1, 12, 12)
     found = wanted / 4
     found[0, 8:, 8:] = 1
-    gains = spectrum.log_gains(found, wanted, torch.zeros_like(wanted)).exp()
+    gains = spectrum.log_gains(found, wanted, torch.zeros_like(wanted), wanted).exp()
     torch.testing.assert_close(gains[0, :8], torch.full((8, 12), 2.0))
     torch.testing.assert_close(gains[0, 8:, 8:], torch.full((4, 4), 2 * 0.5**spectrum.EXCESS))
-    assert spectrum.log_gains(found, wanted, 10 * wanted).eq(0).all()
+    assert spectrum.log_gains(found, wanted, 10 * wanted, wanted).eq(0).all()
+
+
+def test_a_smooth_class_is_not_amplified_for_a_doubtful_mix():
+    typical = torch.ones(1, 12, 12)
+    # Nine times the power is asked for, but the gap of 0.16 is within the deviation of 0.2.
+    assert spectrum.log_gains(0.02 * typical, 0.18 * typical, 0.04 * typical, typical).eq(0).all()
+    gains = spectrum.log_gains(0.02 * typical, 1.02 * typical, 0.04 * typical, typical).exp()
+    torch.testing.assert_close(gains, 7 * typical)
 
 
 @pytest.mark.parametrize("seed", range(4))

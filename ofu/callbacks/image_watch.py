@@ -90,7 +90,7 @@ class ImageWatch:
         wanted, noise = belief.mix @ self.spectra.means, self.spectra.noise(belief)
         floor = self.source["floor"].min()
         typical = self.spectra.means[:, split:].mean(0) + floor
-        powers = found[split:] + floor, wanted[split:] + floor, noise[split:] / typical.square()
+        powers = found[split:] + floor, wanted[split:] + floor, noise[split:], typical
         gains = spectrum.log_gains(*(part.view(channels, bands, bands) for part in powers)).exp()
         floor = floor / pixels  # From the power of one coefficient to the variance of an image's mean.
         least = floor + self.spectra.within[:channels] * belief.sampling

@@ -55,4 +55,4 @@ class Expected(NamedTuple):
         chance = 1 / images + marginal.float().square() @ self.counts.reciprocal()
         spoilt = (-residual[0] - chance.sqrt()).clamp_min(0) * self.deviations[0] / self.gap
         excess = residual[1:].square().mean() - chance * (1 + 2 / (len(residual) - 2))
-        return spoilt, spoilt + 3.2 * excess.clamp_min(0).sqrt() + 0.3 * self.counts.mean().rsqrt()
+        return spoilt, spoilt + 3.2 * excess.clamp_min(0).sqrt() + 0.6 * self.counts.mean().rsqrt()

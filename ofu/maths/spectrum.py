@@ -73,18 +73,27 @@ def analyse(x: Tensor, axes: Tensor) -> Spectra:
     return Spectra(level, coefficients, coefficients.square())
 
 
-def log_gains(found: Tensor, wanted: Tensor, noise: Tensor) -> Tensor:
+def log_gains(found: Tensor, wanted: Tensor, noise: Tensor, typical: Tensor) -> Tensor:
     """(C, bands, bands): log gains from the power `found` toward the power `wanted`.
 
-    Each is shrunk to zero by `noise`, the variance that the log of the powers' ratio has by chance. The
-    low bands of luminance give the overall contrast, which is matched in full.
+    Each is shrunk to zero by `noise`, the variance that their difference has by chance. The filter's shape
+    is judged by ratios, against the `typical` power. Its overall contrast is judged by differences: where a
+    class is far smoother than the rest, a slightly wrong mix asks for many times its power.
     """
     ratio = (wanted / found).log()
-    gains = ratio / 2 * (1 - noise / ratio.square().clamp_min(1e-12)).clamp_min(0)
-    contrast = gains[-1, :6, :6].flatten()[1:].median()
-    gains = gains - contrast
-    gains = gains * torch.where(gains < 0, EXCESS, DEFICIT)
-    return gains + contrast
+    shape = ratio / 2 * _kept(ratio, noise / typical.square())
+    shape = shape - _contrast(shape)
+    reached = found.lerp(wanted, _kept(wanted - found, noise))
+    return shape * torch.where(shape < 0, EXCESS, DEFICIT) + _contrast((reached / found).log() / 2)
+
+
+def _kept(residual: Tensor, variance: Tensor) -> Tensor:
+    return (1 - variance / residual.square().clamp_min(1e-30)).clamp_min(0)
+
+
+def _contrast(gains: Tensor) -> Tensor:
+    """The median over the low bands of luminance."""
+    return gains[-1, :6, :6].flatten()[1:].median()
 
 
 def synthesise(spectra: Spectra, gains: Tensor, levels: Tensor, axes: Tensor) -> Tensor:
