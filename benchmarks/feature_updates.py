@@ -22,7 +22,7 @@ GRIDS = {
     "bundled": ["seed=0,1,2 ssl=none,rotation,entropy,moco"],
     "search": [
         f"{TUNING} corruption=none,fog",
-        f"{TUNING} ssl=rotation ssl.lr=0,0.001,0.003,0.01 ssl.norm=frozen,train corruption=none,fog",
+        f"{TUNING} ssl=rotation ssl.lr=0,0.001,0.003 ssl.norm=frozen,train corruption=none,fog",
         f"{TUNING} ssl=rotation ssl.lr=0.002 ssl.norm=frozen corruption=none,fog",
         f"{TUNING} ssl=rotation ssl.epochs=3 ssl.lr=0.0003,0.001 ssl.norm=frozen,train",
     ],

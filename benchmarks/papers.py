@@ -36,7 +36,6 @@ SWEEPS = {
     "losses_auto": f"{OTHER_MODELS} {BOTH} method=auto",
     "equation5": f"{BOTH} method=oracle ssl=rotation",
     "order": f"{BOTH} method=flhftl ssl=none,rotation update_first=true",
-    "tau": f"{BOTH} method=flhftl ssl=rotation tau=20",
     "self_training": f"method=self_training ssl=rotation {MEMBERS}",
     "true_labels": "method=oracle_labels ssl=rotation",
     "tta": f"{OPEN} seed=0,1,2 method=source,bn,tent,eata",

@@ -34,7 +34,6 @@ ABLATIONS = [
     ("FLH-FTL, update first", {"method": "flhftl", "update_first": True}),
     ("FLH-FTL + OFU", OFU),
     ("FLH-FTL + OFU, update first", OFU | {"update_first": True}),
-    ("FLH-FTL + OFU, τ = 20", OFU | {"tau": 20}),
     ("FLH-FTL + OFU + pseudo-labels", OFU | {"method": "self_training"}),
     ("FLH-FTL + OFU + true labels (oracle)", OFU | {"method": "oracle_labels"}),
     ("`auto`", {"method": "auto"}),

@@ -100,6 +100,7 @@ def test_time(subject: Subject) -> Rows:
         "frozen": frozen(model),
         "frozen, with IABN": frozen(convert_to_iabn(copy.deepcopy(model))),
         "tent + do": ofu.Online(model, "tent", ods="do"),
+        "note + do": ofu.Online(model, "note", ods="do"),
         "auto": ofu.Online(model, "auto", val=subject.val),
         "eata": ofu.Online(model, "eata", fisher=0),
     }
@@ -112,7 +113,7 @@ def test_time(subject: Subject) -> Rows:
         engine.model.train()
         predictors["torch-ttt's Tent"] = engine
     batches = subject.batches(64, 100, "fog")
-    rows = compared({name: over(batches, p) for name, p in predictors.items()}, subject.device, 31, 3)
+    rows = compared({name: over(batches, p) for name, p in predictors.items()}, subject.device, 31, 2)
     parts = rows["tent"]["ms"] + rows["frozen, with IABN"]["ms"]
     rows["tent + do"]["over_tent_and_source"] = rounded(rows["tent + do"]["ms"] / parts)
     return rows
