@@ -20,6 +20,7 @@ from timings.subject import Subject
 SECTIONS = {
     "label_shift": steps.label_shift,
     "test_time": steps.test_time,
+    "overhead": steps.overhead,
     "refit": steps.refit,
     "adapt": programs.adapt,
     "train": programs.train,

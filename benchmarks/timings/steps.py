@@ -16,7 +16,7 @@ from ofu.data.catalog import load_corpus
 from ofu.data.splits import split
 from ofu.loop.source_images import SourceImages
 from ofu.nn.iabn import convert_to_iabn
-from timings.clock import Rows, Work, compared, rounded
+from timings.clock import Rows, Work, compared
 from timings.subject import Subject
 
 Predictor = Callable[[Tensor], Any]
@@ -98,7 +98,6 @@ def test_time(subject: Subject) -> Rows:
     predictors = {
         "plain Tent loop": plain_tent(model),
         "frozen": frozen(model),
-        "frozen, with IABN": frozen(convert_to_iabn(copy.deepcopy(model))),
         "tent + do": ofu.Online(model, "tent", ods="do"),
         "note + do": ofu.Online(model, "note", ods="do"),
         "auto": ofu.Online(model, "auto", val=subject.val),
@@ -113,9 +112,23 @@ def test_time(subject: Subject) -> Rows:
         engine.model.train()
         predictors["torch-ttt's Tent"] = engine
     batches = subject.batches(64, 100, "fog")
-    rows = compared({name: over(batches, p) for name, p in predictors.items()}, subject.device, 31, 2)
-    parts = rows["tent"]["ms"] + rows["frozen, with IABN"]["ms"]
-    rows["tent + do"]["over_tent_and_source"] = rounded(rows["tent + do"]["ms"] / parts)
+    return compared({name: over(batches, p) for name, p in predictors.items()}, subject.device, 31, 2)
+
+
+def overhead(subject: Subject) -> Rows:
+    """A step at B = 64, over the work that it cannot avoid. Pairs take many short turns, for a finer ratio."""
+    model, batches = subject.model, subject.batches(64, 100, "fog")
+    tent, source = ofu.Online(model, "tent"), frozen(convert_to_iabn(copy.deepcopy(model)))
+    pairs = (
+        {"plain Tent loop": plain_tent(model), "tent": ofu.Online(model, "tent")},
+        {
+            "tent and a source pass": lambda x: (tent(x), source(x)),
+            "tent + do": ofu.Online(model, "tent", ods="do"),
+        },
+    )
+    rows: Rows = {}
+    for pair in pairs:
+        rows |= compared({name: over(batches, p) for name, p in pair.items()}, subject.device, 81, 1, warm=3)
     return rows
 
 
