@@ -116,7 +116,7 @@ def test_time(subject: Subject) -> Rows:
 
 
 def overhead(subject: Subject) -> Rows:
-    """A step at B = 64, over the work that it cannot avoid. Pairs take many short turns, for a finer ratio."""
+    """A step at B = 64, over the work that it cannot avoid. Many short turns give a finer ratio."""
     model, batches = subject.model, subject.batches(64, 100, "fog")
     tent, source = ofu.Online(model, "tent"), frozen(convert_to_iabn(copy.deepcopy(model)))
     pairs = (
