@@ -5,7 +5,7 @@ defaults:
 
 out: runs/demo/streams
 stream:
-  steps: 500
+  steps: 300
 trainer:
   enable_progress_bar: false
 
