@@ -4,9 +4,9 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
+from ofu.cli.model_options import register_models
 from ofu.cli.outputs import TRAINER_KEYS
 from ofu.cli.program import Config, given
-from ofu.cli.train import register_models
 from ofu.data.corruptions import NAMES
 from ofu.loop.recorder import Recorder
 from ofu.methods import RECIPES, options_of, shared_options

@@ -6,9 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ofu import storage
+from ofu.cli.model_options import architecture_in, load_given_weights
 from ofu.cli.program import Config
-from ofu.cli.train import architecture_in
 from ofu.data.catalog import load_corpus
 from ofu.data.folder import class_names, usual_size
 from ofu.data.images import canonical
@@ -17,7 +16,6 @@ from ofu.data.splits import Splits, split, split_for_outside_model
 from ofu.errors import OfuError, check_number
 from ofu.limits import MAX_CLASSES, check_limit
 from ofu.nn.normalise import Normalisation
-from ofu.nn.weights import load_weights
 from ofu.seeding import seeded
 from ofu.trained import Trained, assemble, load_model
 
@@ -94,14 +92,7 @@ class Deployment:
         with seeded("outside model"):
             model = assemble(architecture, len(self.classes), self.geometry.channels)
         if options["weights"] is not None:
-            path = Path(str(options["weights"])).expanduser()
-            weights = storage.read(path)
-            try:
-                load_weights(model, weights, path)
-            except OfuError as error:
-                if options["name"] != "resnet18":
-                    raise
-                raise OfuError(f"{error} For torchvision's, give model=torchvision/resnet18.") from error
+            load_given_weights(model, options)
         return Trained(
             model.eval(),
             architecture,

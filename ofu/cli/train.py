@@ -3,7 +3,6 @@
 import signal
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 from hydra.core.config_store import ConfigStore
@@ -11,6 +10,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 
 from ofu import storage
+from ofu.cli.model_options import architecture_in, load_given_weights, register_models
 from ofu.cli.outputs import TRAINER_KEYS, check_out, clear_out, logging_to, make_trainer
 from ofu.cli.program import Config, given, launch
 from ofu.data.catalog import load_corpus
@@ -19,11 +19,10 @@ from ofu.data.splits import Splits, check_every_class, split
 from ofu.errors import OfuError, check_choice, check_number
 from ofu.loop.csv_log import CsvLog
 from ofu.maths.calibration import KINDS
-from ofu.nn.models import OWN, is_import_path, takes_grey, torchvision_names
+from ofu.nn.models import takes_grey
 from ofu.nn.network import Network, find_head
 from ofu.nn.normalise import Normalisation
 from ofu.nn.objectives import make_objective
-from ofu.nn.weights import load_weights
 from ofu.options import defaults_of
 from ofu.seeding import seeded
 from ofu.trained import Trained, assemble
@@ -34,15 +33,6 @@ from ofu.training.run import EpochCheckpoint, Finish
 FILES = ("model.ckpt", "last.ckpt", "wandb-id.txt")
 
 
-def register_models() -> None:
-    """torchvision's names, and any timm name or import path that the command line gives as `model=`."""
-    values = (item.removeprefix("model=") for item in sys.argv if item.startswith("model="))
-    typed = [name for value in values for name in value.split(",") if "/" in name or is_import_path(name)]
-    for name in {*torchvision_names(), *typed} - set(OWN):
-        group, _, last = f"model/{name}".rpartition("/")
-        ConfigStore.instance().store(last, {"name": name}, group=group, package="model")
-
-
 def register() -> None:
     """Offer the module's own parameters, and every Trainer argument, as config keys."""
     options = defaults_of(Classifier)
@@ -50,11 +40,6 @@ def register() -> None:
     ssl = {k.removeprefix("ssl_"): v for k, v in options.items() if k.startswith("ssl_")}
     ConfigStore.instance().store("train_options", {"fit": fit, "ssl": ssl, "trainer": TRAINER_KEYS})
     register_models()
-
-
-def architecture_in(model: Config) -> dict[str, Any]:
-    arguments = {**given({"width": model.get("width")}), **model["args"]}
-    return {"name": str(model["name"]), "args": arguments, "iabn": bool(model["iabn"])}
 
 
 def train(config: Config) -> None:
@@ -127,7 +112,7 @@ def _untrained(config: Config, splits: Splits) -> Trained:
         k: v for k, v in architecture["args"].items() if k not in ("pretrained", "weights")
     }
     if options["weights"]:
-        load_weights(model, storage.read(options["weights"]), options["weights"])
+        load_given_weights(model, options)
     head = _head_of(model, normalisation(splits.val.images(torch.arange(2))), classes)
     model.to(memory_format=torch.channels_last)
     data = {
