@@ -154,10 +154,11 @@ def test_procedural_frost_is_a_bluish_grain():
     assert 0.05 < ice.std((2, 3)).mean() < 0.13
 
 
-def test_frost_crops_photographs_shrunk_to_a_fifth(tmp_path):
+def test_frost_crops_photographs_shrunk_to_a_fifth(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     ramp = np.tile(np.arange(250, dtype=np.uint8), (200, 1))
     Image.fromarray(ramp).save(tmp_path / "ramp.png")
-    ice = run(flat(0, 16, 1, 32, 32), "frost", parameters=(0, 1), frost_folder=str(tmp_path)).int()
+    ice = run(flat(0, 16, 1, 32, 32), "frost", parameters=(0, 1), frost_folder="~").int()
     assert (ice.diff(dim=3) == 5).all()
     assert len(ice[:, 0, 0, 0].unique()) > 4
 

@@ -44,7 +44,8 @@ def corrupt(
     _check_images(images)
     apply = CORRUPTIONS[name].apply
     if name == "frost" and frost_folder is not None:
-        apply = partial(apply, photographs=read_photographs(Path(frost_folder), *images.shape[1:]))
+        folder = Path(frost_folder).expanduser()
+        apply = partial(apply, photographs=read_photographs(folder, *images.shape[1:]))
     result = torch.empty(images.shape, dtype=torch.uint8, device=images.device)
     chunk = max(1, _CHUNK_PIXELS // (images.shape[2] * images.shape[3]))
     with torch.autocast("cpu", enabled=False):
