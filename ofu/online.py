@@ -137,12 +137,13 @@ class Online:
 
 def _batch(x: Any) -> Tensor:
     """Only the first item of a list is read, which would lose all but one of a list of images."""
-    several = isinstance(x, list | tuple) and len(x) > 1
-    if several and all(isinstance(item, Tensor) and item.ndim > 2 and len(item) == 1 for item in x):
+    first = inputs_of(x)
+    several = isinstance(x, list | tuple) and len(x) > 1 and first.ndim > 2 and len(first) == 1
+    if several and all(getattr(item, "shape", ())[:-2] == first.shape[:-2] for item in x):
         raise OfuError(
             "This is a list of single images. Join them into a batch, with torch.cat or torch.stack."
         )
-    return inputs_of(x)
+    return first
 
 
 def _home(model: nn.Module, val: Any) -> torch.device:

@@ -71,6 +71,8 @@ def test_an_empty_or_refused_batch_changes_nothing(case):
         (x.permute(0, 2, 3, 1), "cannot take"),
         (drivers.PIXELS[0], "uint8"),
         ("cat.png", "no images"),
+        (list(x.split(1)), "list of single images"),
+        ([image.numpy() for image in x.split(1)], "list of single images"),
         (x[:1].expand(limits.MAX_BATCH + 1, -1, -1, -1), "batch size is 16,385, past the limit"),
         (torch.zeros(1).expand(2, 3, 100_000, 100_000), "image side is 100,000, past the limit"),
         (torch.zeros(1).expand(4000, 3, 4000, 4000), "values in a batch"),
@@ -100,6 +102,11 @@ def test_a_batch_may_come_in_other_forms(case, dress):
     logits = feed(fresh(case), map(dress, BATCHES))
     assert not logits.requires_grad
     assert_close(logits, expected(case), atol=1e-4, rtol=0)
+
+
+def test_one_image_may_come_with_its_mask():
+    x = BATCHES[0][:1]
+    assert torch.equal(fresh("flhftl")((x, x[:, :1] > 0)), fresh("flhftl")(x))
 
 
 class Records(IterableDataset):
