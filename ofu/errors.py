@@ -9,13 +9,20 @@ class OfuError(Exception):
     """A mistake that the user can put right. The message is one line and names the cause."""
 
     def __str__(self) -> str:
-        return re.sub(
-            r"\s*\n\s*", " ", super().__str__()
-        )  # A quoted value, such as a tensor, may span lines.
+        return one_line(super().__str__())  # A quoted value, such as a tensor, may span lines.
+
+
+class NotNow(OfuError):
+    """A refusal that holds for the stream as it is now, and may not hold later."""
 
 
 class OfuWarning(UserWarning):
     """Something that the user should know about, while the run goes on."""
+
+
+def one_line(message: object) -> str:
+    """Only line breaks are folded: a run of spaces may be part of a file's name."""
+    return re.sub(r"\s*\n\s*", " ", str(message).strip())
 
 
 def first_line(error: BaseException) -> str:

@@ -174,6 +174,14 @@ def test_an_export_refused_after_the_stream_loses_no_results(outside, tmp_path):
     assert summary(tmp_path / "out")["steps"] == 21
 
 
+def test_a_resumed_run_that_can_never_export_says_so_before_the_stream(outside, tmp_path):
+    torch.save(toys.model().state_dict(), tmp_path / "w.pt")
+    before = outside(tmp_path / "w.pt", "method=tent", "stream.steps=2")
+    more = ["method=tent", "stream.steps=4", "resume=true", f"export={tmp_path / 'new.pt'}"]
+    assert "Cannot export" in outside(tmp_path / "w.pt", *more, how=refused)
+    assert rows(tmp_path / "out" / "predictions.csv") == before
+
+
 def test_an_outside_model_resumes_without_its_labelled_folder(outside, tmp_path):
     torch.save(toys.model().state_dict(), tmp_path / "w.pt")
     job = [tmp_path / "w.pt", "method=auto"]

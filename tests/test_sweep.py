@@ -143,6 +143,18 @@ def test_sigterm_stops_the_sweep_and_the_same_command_goes_on(grid, tmp_path, mo
     assert (job / "predictions.csv").read_text() == resumed
 
 
+def test_sigterm_stops_the_sweep_even_if_the_last_save_fails(grid, tmp_path, monkeypatch):
+    def full_disk(self):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Recorder, "record", lambda self, outcome: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Recorder, "close", full_disk)
+    result = attempt(*grid, "method=fth", "seed=0,1")
+    assert result.code == 143
+    assert "No space left" in result.err and "Stopped after" not in result.err
+    assert len(list(tmp_path.glob("grid/fth*"))) == 1
+
+
 def test_training_sweeps_and_their_models_can_be_swept(toy_folder, tmp_path):
     training = ["train", "-m", "data=folder", f"data.root={toy_folder}", "model.width=2", "ssl=none", QUIET]
     training += ["trainer.max_epochs=1", f"out={tmp_path / 'grid'}", "seed=0,1"]

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 
 import ofu
 import toys
@@ -110,6 +111,19 @@ def test_ddp_with_two_processes(arguments, tmp_path):
 )
 def test_a_mistake_gets_one_line(arguments, mistake, named):
     assert named in refused("train", *arguments, mistake)
+
+
+def test_weights_for_torchvisions_resnet18_get_its_name(arguments, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    torch.save(torchvision.models.resnet18(num_classes=3).state_dict(), tmp_path / "w.pt")
+    data = [argument for argument in arguments if argument.startswith(("data", "out"))]
+    for program in ("train", "adapt"):
+        line = refused(program, *data, "model=resnet18", "model.weights='~/w.pt'")
+        assert "conv1.weight" in line and "model=torchvision/resnet18" in line
+
+
+def test_a_message_keeps_the_spaces_in_a_name(arguments):
+    assert "two  spaces" in refused("train", *arguments, "data.root='two  spaces'")
 
 
 def test_unusable_data_is_named(arguments, toy_folder, tmp_path):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ofu.engine.context import Context
-from ofu.errors import OfuError
+from ofu.errors import NotNow
 from ofu.maths.moments import Belief, ByClass, Tally, batch_moments, image_moments, match
 from ofu.nn.modes import batch_norms
 from ofu.nn.network import Network
@@ -140,11 +140,9 @@ class LayerMatch:
                 layer.running_var.copy_((layer.running_var + layer.eps) / gain.square() - layer.eps)
                 continue
             if not isinstance(dict(layer.named_parameters(recurse=False)).get("weight"), Tensor):
-                raise OfuError(
-                    f"Cannot export: the weight of {name!r} is computed, so it cannot be corrected."
-                )
+                raise NotNow(f"Cannot export: the weight of {name!r} is computed, so it cannot be corrected.")
             if layer.bias is None:
-                raise OfuError(
+                raise NotNow(
                     f"Cannot export: the images have shifted, and {name!r} has no bias to correct them."
                 )
             layer.weight.mul_(gain.view(-1, *[1] * (layer.weight.ndim - 1)))

@@ -13,7 +13,7 @@ from ofu.callbacks.layer_match import LayerMatch, study_layers
 from ofu.engine.adapter import Adapter
 from ofu.engine.source import balanced
 from ofu.engine.step import Step
-from ofu.errors import OfuError, check_number
+from ofu.errors import NotNow, check_number
 from ofu.maths.drift import Window
 from ofu.maths.moments import Belief
 from ofu.maths.spectrum import synthesise
@@ -187,7 +187,7 @@ class PriorMatchedNorm(Adapter):
         if not self.size:
             return
         if self.design:
-            raise OfuError(
+            raise NotNow(
                 "Cannot export: the images have shifted, and no weights can hold the filter that corrects "
                 "them. Start a new run with spectrum=false, which corrects the layers alone."
             )

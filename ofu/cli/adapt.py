@@ -3,6 +3,8 @@
 import itertools
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,7 @@ from ofu.cli.table import closing_table
 from ofu.engine.engine import Engine
 from ofu.engine.method import check_same
 from ofu.engine.precision import Precision
-from ofu.errors import OfuError
+from ofu.errors import NotNow, OfuError, one_line
 from ofu.loop.adaptation_loop import AdaptationLoop
 from ofu.loop.csv_log import CsvLog
 from ofu.loop.deployed import Deployed
@@ -60,8 +62,9 @@ def adapt(config: Config) -> None:
     else:
         _start(engine, deployment)
     export = _export_path(config)
-    if export and not saved:  # A method that can never be exported says so before the stream.
-        engine.export()
+    if export:  # A method that can never be exported says so before the stream.
+        with suppress(NotNow):
+            engine.export()
 
     # Nothing above has touched `out`, so a mistake there loses nothing.
     if saved:
@@ -74,21 +77,33 @@ def adapt(config: Config) -> None:
     if show_progress:
         trainer.callbacks.append(Progress(recorder.scores))  # type: ignore[attr-defined]
     loop = AdaptationLoop(trainer, recorder)
-    with logging_to(config, "adapt", ["adapter.ckpt"]) as trainer.loggers:
+    with _heeding_signals(loop, out), logging_to(config, "adapt", ["adapter.ckpt"]) as trainer.loggers:
         loop.adapt(module)
         if not loop.stopped_by:
             module.to(engine.precision.device)  # The Trainer moves it to the CPU when it ends.
             summary = _summary(config, recorder, trained.classes)
             write_json(summary, out / "summary.json")
-    if loop.stopped_by:
-        print(
-            f"Stopped after {stream.position} batches. To go on, add resume=true out={out}", file=sys.stderr
-        )
-        sys.exit(128 + loop.stopped_by)
     print(closing_table(summary), f"Results are in {out}", sep="\n")
     if export:  # Last, since auto may refuse once the images have shifted.
         save_weights(engine.export(), export)
         print(f"Exported the weights to {export}")
+
+
+@contextmanager
+def _heeding_signals(loop: AdaptationLoop, out: Path) -> Iterator[None]:
+    """Exit if the loop was told to stop, even when its last save fails: a sweep would otherwise go on."""
+    try:
+        yield
+        message = (
+            f"Stopped after {loop.recorder.stream.position} batches. To go on, add resume=true out={out}"
+        )
+    except (OfuError, OSError) as error:
+        if not loop.stopped_by:
+            raise
+        message = f"error: {one_line(error)}"
+    if loop.stopped_by:
+        print(message, file=sys.stderr)
+        sys.exit(128 + loop.stopped_by)
 
 
 def _numbered(default: str, latest: bool) -> str:

@@ -21,7 +21,7 @@ from yaml import YAMLError
 
 from ofu.cli.grid import deferred
 from ofu.cli.sweep import register_sweeper, resolved
-from ofu.errors import OfuError, OfuWarning, check_number, did_you_mean
+from ofu.errors import OfuError, OfuWarning, check_number, did_you_mean, one_line
 
 Config = dict[str, Any]
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -102,9 +102,9 @@ def one_line_errors() -> Iterator[None]:
         sys.exit(130)
 
 
-def _fail(message: str) -> NoReturn:
-    print("error:", " ".join(message.split()), file=sys.stderr)
-    sys.exit(2)
+def _fail(message: str, status: int = 2) -> NoReturn:
+    print("error:", one_line(message), file=sys.stderr)
+    sys.exit(status)
 
 
 def _check_common(config: Config) -> None:

@@ -19,7 +19,7 @@ def main() -> None:
     try:
         problems = write_report(arguments.folders, out, arguments.figure)
     except OfuError as error:
-        parser.exit(2, f"error: {' '.join(str(error).split())}\n")
+        parser.exit(2, f"error: {error}\n")
     for path, reason in problems:
         print(f"warning: left out {path}: {reason}", file=sys.stderr)
     print(f"Wrote {out}")

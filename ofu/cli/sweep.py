@@ -20,7 +20,7 @@ from ofu.cli.grid import Point, as_overrides, expand, points
 from ofu.cli.job import PRESET_KEYS, Job, file_digest, fingerprint, weights_file
 from ofu.cli.table import sweep_tables
 from ofu.cli.worker import Worker, exiting_on_sigterm
-from ofu.errors import OfuError
+from ofu.errors import OfuError, one_line
 
 _ONE_A_SWEEP = ("out", "experiment", "size", "models", "overwrite")
 
@@ -131,7 +131,7 @@ class GridSweeper(Sweeper):
             print("The sweep is stopped. The same command goes on from here.", file=sys.stderr)
             raise
         except Exception as error:  # A worker was killed, or the cluster refused the jobs.
-            lost = " ".join(f"The launcher has no result for it. {type(error).__name__}: {error}".split())
+            lost = one_line(f"The launcher has no result for it. {type(error).__name__}: {error}")
             reasons = [None if job.finished() and not self.master.overwrite else lost[:300] for job in jobs]
         return {job.folder: reason for job, reason in zip(jobs, reasons, strict=True) if reason}
 

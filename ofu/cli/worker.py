@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from ofu.cli.job import Job
-from ofu.errors import OfuError
+from ofu.errors import OfuError, one_line
 
 STOPPED = "It was stopped."
 
@@ -50,10 +50,10 @@ class Worker:
         except Timeout:
             reason = "Another sweep is running it."
         except (OfuError, OSError) as error:
-            reason = " ".join(str(error).split())
+            reason = one_line(error)
         except Exception as error:
             traceback.print_exc()
-            reason = " ".join(f"{type(error).__name__}: {error}".split())
+            reason = one_line(f"{type(error).__name__}: {error}")
         else:
             return None
         print(f"failed: {reason}", file=sys.stderr)
