@@ -98,10 +98,11 @@ class Classifier(LightningModule):
         self.log("val/loss", F.cross_entropy(logits, labels), batch_size=len(labels), sync_dist=True)
 
     def on_train_epoch_end(self) -> None:
-        if not self.network.head.weight.isfinite().all():
-            raise OfuError(
-                f"Training diverged in epoch {self.current_epoch + 1}. Lower the rate, now {self.lr}."
-            )
+        if not all(weight.isfinite().all() for weight in self.parameters()):
+            raise self.diverged(f"in epoch {self.current_epoch + 1}")
+
+    def diverged(self, when: str) -> OfuError:
+        return OfuError(f"Training diverged {when}. Lower the rate, now {self.lr}.")
 
     def configure_optimizers(self) -> Any:
         trained = [p for p in self.parameters() if p.requires_grad]

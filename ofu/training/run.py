@@ -1,5 +1,7 @@
 """One training run, from split data to a calibrated `model.ckpt`."""
 
+import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from ofu.nn.objectives import own_weights
 from ofu.trained import Trained
 from ofu.training.module import Classifier
 
+log = logging.getLogger(__name__)
+
 
 class EpochCheckpoint(Callback):
     """Saves the run after each epoch, and refuses to resume one that was set up differently."""
@@ -35,6 +39,14 @@ class EpochCheckpoint(Callback):
                     f"Cannot resume {self.path}: its {name} was {before}, not {self.identity.get(name)}."
                 )
         return int(content["global_step"])
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        group = checkpoint["optimizer_states"][0]["param_groups"][0]
+        for name, saved in (("lr", group["initial_lr"]), ("weight_decay", group["weight_decay"])):
+            if saved != getattr(module, name) and trainer.is_global_zero:
+                log.warning("A resumed run keeps its fit.%s=%s, not %s.", name, saved, getattr(module, name))
 
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
@@ -73,6 +85,8 @@ class Finish(Callback):
         calibration = calibrate(logits["val"], self.splits.val.labels, trained.source_prior, kind)
         for part, scores in logits.items():
             trained.metrics |= _scores(part, calibration(scores), getattr(self.splits, part).labels)
+        if not math.isfinite(trained.metrics["val_loss"]):
+            raise module.diverged("by its end")
         module.cpu()
         with torch.no_grad():
             head.weight /= calibration.temperature
