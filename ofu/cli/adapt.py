@@ -17,6 +17,7 @@ from ofu.cli.adapt_config import RECORDER_KEYS, method_keywords, register
 from ofu.cli.adapt_stream import check_stream, make_stream, protocol_of
 from ofu.cli.deployment import Deployment
 from ofu.cli.ensemble import ensemble_of
+from ofu.cli.idle import warn_of_idle_keys, warn_of_idle_root
 from ofu.cli.outputs import check_out, clear_out, logging_to, make_trainer, write_json
 from ofu.cli.program import Config, given, in_sweep, launch, overridden
 from ofu.cli.table import closing_table
@@ -43,13 +44,16 @@ def adapt(config: Config) -> None:
     if "out" not in overridden() and not in_sweep() and not config["overwrite"]:
         config["out"] = _numbered(config["out"], config["resume"])
     out = Path(config["out"])
-    saved = _saved_run(out / "adapter.ckpt") if check_out(config, FILES, "adapter.ckpt") else None
+    resuming = check_out(config, FILES, "adapter.ckpt", foreign=("model.ckpt", "last.ckpt"))
+    saved = _saved_run(out / "adapter.ckpt") if resuming else None
     check_stream(config["stream"], saved["run"]["protocol"] if saved else {})
     show_progress = config["trainer"]["enable_progress_bar"] is not False
     trainer = _trainer(config)
     deployment = Deployment(config, "ckpt" in overridden(), saved)
     trained = deployment.trained
     engine = _engine(config, deployment, trainer)
+    warn_of_idle_root(deployment.data_name)
+    warn_of_idle_keys(config, engine.method.settings, trained.architecture["name"])
     stream = make_stream(config, deployment, resuming=saved is not None)
     module = Deployed(engine, trained.normalisation, bool(config["score_source"]) and stream.labelled)
     protocol = protocol_of(config, deployment)

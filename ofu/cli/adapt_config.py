@@ -32,7 +32,7 @@ def register() -> None:
         ]
         options[section] = dict.fromkeys(key for key in keys if key != "weights")
     store.store("adapt_options", options | {"guard": {"name": None, **options["guard"]}})
-    for name, enabled in (("true", True), ("false", False)):
+    for name, enabled in (("true", True), ("false", False), ("null", None)):
         store.store(name, {"name": enabled}, group="guard")
     for name in RECIPES:
         own = {key: value for key, value in options_of(name).items() if key not in shared_options()}

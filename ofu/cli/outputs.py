@@ -23,9 +23,10 @@ _OURS = ("logger", "callbacks", "enable_checkpointing", "default_root_dir")
 TRAINER_KEYS = dict.fromkeys(name for name in defaults_of(Trainer.__init__) if name not in _OURS)
 
 
-def check_out(config: Config, files: Sequence[str], checkpoint: str) -> bool:
+def check_out(config: Config, files: Sequence[str], checkpoint: str, foreign: Sequence[str] = ()) -> bool:
     """Whether there is a run to resume. Refuses to write over results unless asked to.
 
+    The `foreign` files mark a run of the other program, which keeps a `metrics.csv` too.
     A missing W&B login is refused here too, before an earlier run's files are cleared.
     """
     if config["logger"]["name"] == "wandb":
@@ -33,11 +34,19 @@ def check_out(config: Config, files: Sequence[str], checkpoint: str) -> bool:
 
         check_login(config["logger"])
     out = Path(config["out"])
+    if out.is_file():
+        raise OfuError(f"{out} is a file. Give a folder for out.")
     present = [name for name in files if (out / name).exists()]
     if config["resume"] and checkpoint in present:
         return True
     # Under DDP the first process has started writing by the time the others get here.
-    if present and not config["overwrite"] and rank_zero_only.rank == 0:  # type: ignore[attr-defined]
+    if config["overwrite"] or rank_zero_only.rank != 0:  # type: ignore[attr-defined]
+        return False
+    if (out / "metrics.csv").exists() and (others := [name for name in foreign if (out / name).exists()]):
+        raise OfuError(
+            f"{out} holds {others[0]} and its metrics.csv, which this run would replace. Set out=."
+        )
+    if present:
         advice = (
             f"There is no {checkpoint} to resume from;" if config["resume"] else "Add resume=true to go on,"
         )

@@ -19,7 +19,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from tqdm.auto import tqdm
 from yaml import YAMLError
 
-from ofu.cli.grid import deferred
+from ofu.cli.arguments import for_hydra
 from ofu.cli.sweep import register_sweeper, resolved
 from ofu.errors import OfuError, OfuWarning, check_number, did_you_mean, one_line
 
@@ -45,8 +45,6 @@ def launch(name: str, job: Callable[[Config], None], result: str) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves the reporting to us.
     register_sweeper(name, result)
     presets = {f"experiment={path.stem}" for path in CONF.glob("experiment/*.yaml")}
-    if {"-m", "--multirun", *presets} & {*sys.argv} and not {"-c", "--cfg", "-h", "--help"} & {*sys.argv}:
-        sys.argv[1:] = map(deferred, sys.argv[1:])
 
     @hydra.main(str(CONF), name, version_base="1.3")
     def entry(composed: DictConfig) -> None:
@@ -61,6 +59,7 @@ def launch(name: str, job: Callable[[Config], None], result: str) -> None:
             job(config)
 
     with one_line_errors():
+        sys.argv[1:] = for_hydra(sys.argv[1:], presets)
         entry()
 
 
@@ -94,12 +93,20 @@ def one_line_errors() -> Iterator[None]:
         line = str(error).strip().splitlines()[0].rstrip(".")
         if isinstance(section := getattr(error.__cause__, "parent_node", None), DictConfig):
             hint = did_you_mean(str(getattr(error.__cause__, "key", "")), list(map(str, section)))
-            _fail(f"{line}.{hint} --help lists the keys.")
+            _fail(f"{line}.{hint or _keys_of(section)} --help lists the keys.")
+        if line.startswith("Ambiguous value"):
+            _fail(f"{line}. To run each value, add -m. If it is one value, quote it, as in \"out='a,b'\".")
         _fail(f"{line}. --help lists the keys; quote an odd value, as in \"out='a b=c'\".")
     except (OfuError, OSError, YAMLError) as error:
         _fail(str(error))
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _keys_of(section: DictConfig) -> str:
+    """For a chosen method, shift or model, whose keys differ from another's."""
+    keys = [str(key) for key in section if key != "name"]
+    return f" {section.name} takes {', '.join(keys) or 'no options'}." if section.get("name") else ""
 
 
 def _fail(message: str, status: int = 2) -> NoReturn:

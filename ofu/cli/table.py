@@ -48,6 +48,8 @@ def closing_table(summary: dict[str, Any]) -> str:
     if summary["skipped"]:
         footer += f" Skipped {summary['skipped']} unreadable file(s), which summary.json names."
     if "error" in summary:
+        if summary["labelled"] < summary["samples"]:
+            footer += f" The errors are over the {summary['labelled']:,} in folders named after a class."
         parts = {
             **(summary["corruptions"] if len(summary["corruptions"]) > 1 else {}),
             "whole stream": summary,

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 
 from ofu import storage
+from ofu.cli.idle import warn_of_idle_root
 from ofu.cli.model_options import architecture_in, load_given_weights, register_models
 from ofu.cli.outputs import TRAINER_KEYS, check_out, clear_out, logging_to, make_trainer
 from ofu.cli.program import Config, given, launch
@@ -44,7 +45,7 @@ def register() -> None:
 
 def train(config: Config) -> None:
     out = Path(config["out"])
-    resuming = check_out(config, FILES[:2], "last.ckpt")
+    resuming = check_out(config, FILES[:2], "last.ckpt", foreign=("summary.json", "adapter.ckpt"))
     check_choice("calibration", config["calibration"], KINDS)
     check_number("trainer.max_epochs", config["trainer"]["max_epochs"], 1, whole=True)
     check_number("split_seed", config["split_seed"], whole=True)
@@ -92,6 +93,7 @@ def train(config: Config) -> None:
 
 def _load_splits(config: Config) -> Splits:
     data = config["data"]
+    warn_of_idle_root(data["name"])
     channels = data["channels"] if takes_grey(str(config["model"]["name"])) else 3
     corpus = load_corpus(data["name"], str(data["root"]), Geometry.of(data["size"], channels))
     splits = split(corpus, config["split_seed"])
