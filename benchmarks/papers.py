@@ -4,8 +4,7 @@
     python benchmarks/papers.py run [NAME ...]       run those sweeps, or all, in this process; then collect
     python benchmarks/papers.py collect              runs/results -> benchmarks/results/papers.csv -> the page
 
-The models c10, c10-float32, c10-entropy and c10-moco must be in `--runs`; the page says how to train them.
-`collect` replaces all rows of each model that has runs there, and keeps those of the other models.
+The models c10, c10-entropy and c10-moco must be in `--runs`; the page says how to train them.
 """
 
 import argparse
@@ -14,20 +13,13 @@ import json
 import sys
 from pathlib import Path
 
-from papers_tables import RESULTS, Runs, write_page
+from papers_tables import RESULTS, write_page
 
 COMMON = "-m ckpt={runs}/c10 out={runs}/results score_source=false"
 COMMON += " trainer.enable_progress_bar=false"
 SIX = "flhftl,ftfwh,fth,rogd,uogd,atlas"
 BOTH = "corruption=none,fog"
 OPEN = "shift=open_world corruption=all stream.steps=150"
-SECOND = "ckpt={runs}/c10-float32"
-STRENGTHS = {
-    "second": BOTH,
-    "mild_noise": "corruption=gaussian_noise corruption.parameters=0.03",
-    "mild_fog": "corruption=fog corruption.severity=3",
-    "mild_pixelate": "corruption=pixelate corruption.severity=4",
-}
 OTHER_MODELS = "ckpt={runs}/c10-entropy,{runs}/c10-moco"
 MEMBERS = "method.ensemble=[{runs}/c10-entropy,{runs}/c10-moco]"
 
@@ -44,12 +36,6 @@ SWEEPS = {
     "losses_auto": f"{OTHER_MODELS} {BOTH} method=auto",
     "equation5": f"{BOTH} method=oracle ssl=rotation",
     "order": f"{BOTH} method=flhftl ssl=none,rotation update_first=true",
-    **{
-        name + suffix: f"{SECOND} seed=0,1,2 {images} {methods}"
-        for name, images in STRENGTHS.items()
-        for suffix, methods in (("", "method=source,flhftl ssl=none,rotation"), ("_auto", "method=auto"))
-    },
-    "tau": f"{SECOND} {BOTH} method=flhftl ssl=rotation tau=1",
     "self_training": f"method=self_training ssl=rotation {MEMBERS}",
     "true_labels": "method=oracle_labels ssl=rotation",
     "tta": f"{OPEN} seed=0,1,2 method=source,bn,tent,eata",
@@ -80,7 +66,6 @@ def row_of(summary: dict) -> dict:
         "shift": config["shift"]["name"],
         "gamma": config["shift"].get("gamma", ""),
         "corruption": config["corruption"]["name"],
-        "strength": config["corruption"]["parameters"] or config["corruption"]["severity"],
         "method": method["name"],
         "ssl": method.get("ssl", "none"),
         "tau": method.get("tau", ""),
@@ -100,8 +85,6 @@ def collect(runs: Path) -> None:
     rows = [row_of(json.loads(path.read_text())) for path in runs.glob("results/*/summary.json")]
     if not rows:
         sys.exit(f"error: {runs / 'results'} holds no finished run.")
-    measured = {row["model"] for row in rows}
-    rows += [row for row in Runs().rows if row["model"] not in measured]
     with RESULTS.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()

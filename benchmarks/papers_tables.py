@@ -7,8 +7,7 @@ from statistics import fmean, stdev
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, PAGE = ROOT / "benchmarks/results/papers.csv", ROOT / "docs/results.md"
-USUAL = {"model": "c10", "shift": "sinusoidal", "strength": 5}
-USUAL |= {"ssl": "none", "ods": "none", "update_first": False}
+USUAL = {"model": "c10", "shift": "sinusoidal", "ssl": "none", "ods": "none", "update_first": False}
 OPEN = {"shift": "open_world", "corruption": "all", "gamma": 10}
 STREAMS = ("none", "fog")
 
@@ -28,13 +27,6 @@ LOSSES = [
     ("Rotation, Bernoulli shift", "rotation", {"shift": "bernoulli"}, ""),
 ]
 OFU = {"method": "flhftl", "ssl": "rotation", "tau": 100}
-STRENGTHS = [
-    ("Clean", "none", 5),
-    ("Gaussian noise, σ = 0.03", "gaussian_noise", 0.03),
-    ("Fog 3", "fog", 3),
-    ("Pixelate 4", "pixelate", 4),
-    ("Fog 5", "fog", 5),
-]
 ABLATIONS = [
     ("True marginal, frozen features (Equation 5, right)", {"method": "oracle"}),
     ("True marginal, updated features (Equation 5, left)", OFU | {"method": "oracle"}),
@@ -125,22 +117,6 @@ def ols(runs: Runs) -> list[list[str]]:
     return rows
 
 
-def strengths(runs: Runs) -> list[list[str]]:
-    methods = {
-        "Frozen": {"method": "source"},
-        "OFU alone": OFU | {"method": "source"},
-        "FLH-FTL": {"method": "flhftl"},
-        "+ OFU": OFU,
-        "+ OFU, τ = 1": OFU | {"tau": 1},
-        "`auto`": {"method": "auto"},
-    }
-    rows = [["Error %", *methods]]
-    for title, corruption, strength in STRENGTHS:
-        stream = {"model": "c10-float32", "corruption": corruption, "strength": strength}
-        rows.append([title, *(runs.error(**method, **stream) for method in methods.values())])
-    return rows
-
-
 def losses(runs: Runs) -> list[list[str]]:
     rows = [["Error %", "Images", "Frozen", "FLH-FTL", "+ OFU", "`auto`", "Published"]]
     for corruption in STREAMS:
@@ -173,8 +149,7 @@ def modules(runs: Runs) -> list[list[str]]:
 
 def filled(page: str) -> str:
     """The page with a fresh table under each `<!-- table: NAME -->`."""
-    runs = Runs()
-    makers = {maker.__name__: maker for maker in (ols, strengths, losses, ablations, ods, modules)}
+    runs, makers = Runs(), {maker.__name__: maker for maker in (ols, losses, ablations, ods, modules)}
 
     def table(marker: re.Match) -> str:
         head, *rows = makers[marker[2]](runs)
