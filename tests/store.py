@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-import drivers
+import harness
 import ofu
 import programs
 import toys
@@ -37,7 +37,7 @@ def write():
     content["data"]["root"] = "toys"
     torch.save(content, "train/model.ckpt")
     trained = ofu.load_model("train/model.ckpt")
-    x = drivers.BATCHES[5]
+    x = harness.BATCHES[5]
     expected = {
         "x": x,
         "model": trained.model(trained.normalisation(x)).detach(),
@@ -48,13 +48,13 @@ def write():
         expected[name] = programs.rows(f"{name}/predictions.csv")
         programs.run("adapt", *arguments, "stream.steps=3", "overwrite=true")
     Path("online").mkdir()
-    for case in drivers.CASES:
-        adapter = drivers.online(case)
-        drivers.feed(adapter, drivers.BATCHES[:5])
+    for case in harness.CASES:
+        adapter = harness.online(case)
+        harness.feed(adapter, harness.BATCHES[:5])
         adapter.save(f"online/{case}.ckpt")
         expected[f"online/{case}"] = adapter(x)
-    trainer = drivers.trainer(*ofu.make_callbacks("tent"))
-    trainer.predict(drivers.Host(), drivers.loader(drivers.BATCHES[:5]))
+    trainer = harness.trainer(*ofu.make_callbacks("tent"))
+    trainer.predict(harness.Host(), harness.loader(harness.BATCHES[:5]))
     trainer.save_checkpoint("host.ckpt")
     torch.save(expected | {"val": list(toys.VAL), "train": list(toys.TRAIN)}, "expected.pt")
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ofu.callbacks.oracle import Oracle
 from ofu.methods import RECIPES, make_method
+from ofu.methods.label_shift.oracle import Oracle
 
 CLASSES = 3
 

@@ -17,7 +17,7 @@ import ofu
 from ofu.data.catalog import load_corpus
 from ofu.data.sets import Geometry
 from ofu.data.splits import split
-from ofu.loop.adaptation_loop import AdaptationLoop
+from ofu.drivers.loop.adaptation_loop import AdaptationLoop
 from ofu.nn.models import build_model
 from timings.clock import Rows, now, rounded
 from timings.subject import Subject

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 import ofu
 from ofu.callbacks import HeadRefit, Reweight
-from ofu.callbacks.feature_update import FEATURES_MOVED
 from ofu.data.catalog import load_corpus
 from ofu.data.splits import split
-from ofu.loop.source_images import SourceImages
+from ofu.drivers.loop.source_images import SourceImages
+from ofu.methods.features.feature_update import FEATURES_MOVED
 from ofu.nn.iabn import convert_to_iabn
 from timings.clock import Rows, Work, compared
 from timings.subject import Subject

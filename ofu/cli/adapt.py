@@ -13,24 +13,24 @@ import torch
 from lightning.pytorch import Trainer
 
 from ofu import storage
-from ofu.cli.adapt_config import RECORDER_KEYS, method_keywords, register
 from ofu.cli.adapt_stream import check_stream, make_stream, protocol_of
+from ofu.cli.config.adapt_keys import RECORDER_KEYS, method_keywords, register
+from ofu.cli.config.unused_keys import warn_of_idle_keys, warn_of_idle_root
 from ofu.cli.deployment import Deployment
 from ofu.cli.ensemble import ensemble_of
-from ofu.cli.idle import warn_of_idle_keys, warn_of_idle_root
 from ofu.cli.outputs import check_out, clear_out, logging_to, make_trainer, write_json
 from ofu.cli.program import Config, given, in_sweep, launch, overridden
 from ofu.cli.table import closing_table
+from ofu.drivers.loop.adaptation_loop import AdaptationLoop
+from ofu.drivers.loop.csv_log import CsvLog
+from ofu.drivers.loop.deployed import Deployed
+from ofu.drivers.loop.progress import Progress
+from ofu.drivers.loop.recorder import Recorder
+from ofu.drivers.loop.source_images import SourceImages
 from ofu.engine.engine import Engine
 from ofu.engine.method import check_same
 from ofu.engine.precision import Precision
 from ofu.errors import NotNow, OfuError, one_line
-from ofu.loop.adaptation_loop import AdaptationLoop
-from ofu.loop.csv_log import CsvLog
-from ofu.loop.deployed import Deployed
-from ofu.loop.progress import Progress
-from ofu.loop.recorder import Recorder
-from ofu.loop.source_images import SourceImages
 from ofu.methods import make_method
 from ofu.nn.models import is_import_path
 from ofu.nn.weights import save_weights

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ofu.cli.adapt_config import without_name
+from ofu.cli.config.adapt_keys import without_name
 from ofu.cli.deployment import Deployment
 from ofu.cli.program import Config
-from ofu.engine.setup import Setup
 from ofu.errors import OfuError, check_choice, check_number
+from ofu.inputs.setup import Setup
 from ofu.limits import MAX_BATCH, MAX_BATCH_VALUES, check_limit
 from ofu.streams.batch import Stream
 from ofu.streams.files import FileStream

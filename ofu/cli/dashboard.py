@@ -8,8 +8,8 @@ import wandb
 import yaml
 
 from ofu.cli.program import CONF, one_line_errors
-from ofu.cli.wandb_charts import CHARTS, STEP
-from ofu.cli.wandb_run import logged_in
+from ofu.cli.wandb.charts import CHARTS, STEP
+from ofu.cli.wandb.run import logged_in
 from ofu.errors import OfuError
 
 

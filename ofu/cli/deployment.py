@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ofu.cli.model_options import architecture_in, load_given_weights
+from ofu.cli.config.model_options import architecture_in, load_given_weights
 from ofu.cli.program import Config
 from ofu.data.catalog import load_corpus
 from ofu.data.folder import class_names, usual_size

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from ofu.cli.job import weights_file
 from ofu.cli.program import Config
+from ofu.cli.sweep.job import weights_file
 from ofu.errors import OfuError
 from ofu.trained import Trained, load_model
 

@@ -14,8 +14,8 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from ofu.cli.program import Config, given
+from ofu.drivers.loop.csv_log import CsvLog
 from ofu.errors import OfuError
-from ofu.loop.csv_log import CsvLog
 from ofu.options import defaults_of
 from ofu.storage import replacing
 
@@ -30,7 +30,7 @@ def check_out(config: Config, files: Sequence[str], checkpoint: str, foreign: Se
     A missing W&B login is refused here too, before an earlier run's files are cleared.
     """
     if config["logger"]["name"] == "wandb":
-        from ofu.cli.wandb_run import check_login
+        from ofu.cli.wandb.run import check_login
 
         check_login(config["logger"])
     out = Path(config["out"])
@@ -77,7 +77,7 @@ def logging_to(config: Config, job: str, artifacts: Sequence[str]) -> Iterator[l
     if config["logger"]["name"] != "wandb":
         yield loggers
         return
-    from ofu.cli.wandb_run import wandb_run
+    from ofu.cli.wandb.run import wandb_run
 
     with wandb_run(config, job, artifacts) as logger:
         yield [*loggers, logger]

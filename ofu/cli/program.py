@@ -19,8 +19,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from tqdm.auto import tqdm
 from yaml import YAMLError
 
-from ofu.cli.arguments import for_hydra
-from ofu.cli.sweep import register_sweeper, resolved
+from ofu.cli.config.arguments import for_hydra
+from ofu.cli.sweep.sweeper import register_sweeper, resolved
 from ofu.errors import OfuError, OfuWarning, check_number, did_you_mean, one_line
 
 Config = dict[str, Any]

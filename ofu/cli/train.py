@@ -10,15 +10,15 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 
 from ofu import storage
-from ofu.cli.idle import warn_of_idle_root
-from ofu.cli.model_options import architecture_in, load_given_weights, register_models
+from ofu.cli.config.model_options import architecture_in, load_given_weights, register_models
+from ofu.cli.config.unused_keys import warn_of_idle_root
 from ofu.cli.outputs import TRAINER_KEYS, check_out, clear_out, logging_to, make_trainer
 from ofu.cli.program import Config, given, launch
 from ofu.data.catalog import load_corpus
 from ofu.data.sets import Geometry
 from ofu.data.splits import Splits, check_every_class, split
+from ofu.drivers.loop.csv_log import CsvLog
 from ofu.errors import OfuError, check_choice, check_number
-from ofu.loop.csv_log import CsvLog
 from ofu.maths.calibration import KINDS
 from ofu.nn.models import takes_grey
 from ofu.nn.network import Network, find_head

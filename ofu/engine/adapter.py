@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from ofu.engine.state import pack, unpack
 from ofu.engine.step import Step
 from ofu.errors import OfuError
 from ofu.nn.network import Forward, Network, Output
+from ofu.nn.state import pack, unpack
 
 if TYPE_CHECKING:
     from ofu.engine.context import Context

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from ofu.engine.adapter import Adapter
 from ofu.engine.precision import Precision
-from ofu.engine.setup import Setup
-from ofu.engine.source import Embedded, Source
-from ofu.engine.state import copied, weights_of
 from ofu.errors import OfuError, OfuWarning
+from ofu.inputs.setup import Setup
+from ofu.inputs.source import Embedded, Source
 from ofu.nn.network import Network, Output, as_input
+from ofu.nn.state import copied, weights_of
 from ofu.seeding import generator
 
 A = TypeVar("A", bound=Adapter)

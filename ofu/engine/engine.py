@@ -16,16 +16,17 @@ from ofu.engine.adapter import Adapter
 from ofu.engine.context import Context
 from ofu.engine.method import Method
 from ofu.engine.precision import NO_GRADIENT, Precision
-from ofu.engine.rows import Mask, finite_rows, spread
-from ofu.engine.screening import Survey, check_batch, check_trainable, explained, survey, to_layout
-from ofu.engine.setup import Setup
-from ofu.engine.source import Source, moved
-from ofu.engine.state import copied, set_weights, weights_of
+from ofu.engine.records import recording
 from ofu.engine.step import Step
 from ofu.errors import OfuError, OfuWarning
+from ofu.inputs.rows import Mask, finite_rows, spread
+from ofu.inputs.screening import Survey, check_batch, check_trainable, explained, survey, to_layout
+from ofu.inputs.setup import Setup
+from ofu.inputs.source import Source, moved
 from ofu.maths.simplex import total_variation
 from ofu.nn.modes import modes_restored
 from ofu.nn.network import Forward, Network, Output, is_compiled
+from ofu.nn.state import copied, set_weights, weights_of
 
 RECENT = 1000
 """The running mean of predictions starts to forget after this many images."""
@@ -181,7 +182,7 @@ class Engine:
         if x.shape != (0,):
             check_batch(x, self.survey.dimensions)
         self.open()
-        with self.working():
+        with self.working(), recording():
             x = x.cpu() if self.precision.device.type == "cpu" else x
             return self._predict(x.detach().clone() if x.is_inference() else x.detach(), known, keep_graph)
 

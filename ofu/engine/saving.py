@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from ofu import storage
 from ofu.engine.method import check_same
-from ofu.engine.screening import Survey, to_layout
-from ofu.engine.state import copied, set_weights, weights_of
 from ofu.errors import OfuError, first_line
+from ofu.inputs.screening import Survey, to_layout
 from ofu.nn.network import HeadNeeded, device_of
+from ofu.nn.state import copied, set_weights, weights_of
 
 if TYPE_CHECKING:
     from ofu.engine.engine import Engine

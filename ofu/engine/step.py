@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ofu.engine.records import Records, current_records
+
 
 @dataclass(frozen=True)
 class Step:
@@ -19,3 +21,5 @@ class Step:
     """(B, K), float32: the prediction so far; after `refine`, the final one."""
     notes: dict[str, Any] = field(default_factory=dict)
     """What one phase or adapter has worked out about this batch, for later ones."""
+    records: Records = field(default_factory=current_records)
+    """Typed records from the prediction. An adapter's `forward` adds to them through `current_records()`."""

@@ -1,0 +1,61 @@
+"""adapt.py's config keys, generated from the parameters of the code that takes them."""
+
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+from ofu.cli.config.model_options import register_models
+from ofu.cli.outputs import TRAINER_KEYS
+from ofu.cli.program import Config, given
+from ofu.data.corruptions import NAMES
+from ofu.drivers.loop.recorder import Recorder
+from ofu.methods import RECIPES, options_of, shared_options
+from ofu.options import defaults_of
+from ofu.streams.shifts import SHIFTS
+from ofu.streams.simulated import Corruptions
+
+SECTIONS = ("ssl", "ods", "guard")
+"""The Python keyword `ssl_lr` is the key `ssl.lr`, and so on. `ssl` itself is `ssl.name`."""
+RECORDER_KEYS = defaults_of(Recorder)
+
+
+def _loose_keys() -> list[str]:
+    return [name for name in shared_options() if name.partition("_")[0] not in SECTIONS]
+
+
+def register() -> None:
+    store = ConfigStore.instance()
+    options: Config = {"trainer": TRAINER_KEYS, **RECORDER_KEYS, **dict.fromkeys(_loose_keys())}
+    for section in SECTIONS:
+        keys = [
+            name.removeprefix(f"{section}_") for name in shared_options() if name.startswith(f"{section}_")
+        ]
+        options[section] = dict.fromkeys(key for key in keys if key != "weights")
+    store.store("adapt_options", options | {"guard": {"name": None, **options["guard"]}})
+    for name, enabled in (("true", True), ("false", False), ("null", None)):
+        store.store(name, {"name": enabled}, group="guard")
+    for name in RECIPES:
+        own = {key: value for key, value in options_of(name).items() if key not in shared_options()}
+        store.store(name, {"name": name, **own}, group="method")
+    for name, shift in SHIFTS.items():
+        node: Config = {"shift": {"name": name, **defaults_of(shift)}}
+        if name == "open_world":
+            node["stream"] = {"batch_size": 64}
+        store.store(name, node, group="shift", package="_global_")
+    for name in ("none", "all", *NAMES):
+        store.store(name, {**defaults_of(Corruptions), "name": name, "root": None}, group="corruption")
+    register_models()
+
+
+def method_keywords(config: Config) -> dict[str, Any]:
+    """The config's method options, as the keywords that `Online` takes."""
+    keywords = without_name(config["method"]) | {key: config[key] for key in _loose_keys()}
+    for section in SECTIONS:
+        keywords |= {
+            section if key == "name" else f"{section}_{key}": v for key, v in config[section].items()
+        }
+    return given(keywords)
+
+
+def without_name(group: Config) -> Config:
+    return {key: value for key, value in group.items() if key != "name"}

@@ -1,0 +1,44 @@
+"""The command line as people type it, put into the form that Hydra needs."""
+
+from collections.abc import Collection, Sequence
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from ofu.cli.sweep.grid import deferred
+from ofu.errors import OfuError
+
+_SWEEP_FLAGS = ("-m", "--multirun")
+_ONE_CHOICE = ("method", "ssl", "ods", "guard", "shift", "corruption", "data", "model")
+_GROUPS = (*_ONE_CHOICE, "logger", "experiment", "size")
+
+
+def for_hydra(typed: Sequence[str], presets: Collection[str]) -> list[str]:
+    """`presets` are the arguments that imply a sweep."""
+    # Hydra takes no override after a flag that follows another override.
+    arguments = [_as_names(item) for item in sorted(typed, key=lambda item: item not in _SWEEP_FLAGS)]
+    if {*_SWEEP_FLAGS, *presets} & {*typed} and not {"-c", "--cfg", "-h", "--help"} & {*typed}:
+        return list(map(deferred, arguments))
+    return arguments
+
+
+def _as_names(argument: str) -> str:
+    """A group's choices must be strings, but Hydra reads `guard=true` as a bool and `ods=1` as a number."""
+    key, _, text = argument.partition("=")
+    group = key.lstrip("+")
+    if group not in _GROUPS or not text:
+        return argument
+    (override,) = OverridesParser.create().parse_overrides([argument])
+    values = list(override.sweep_iterator()) if override.is_discrete_sweep() else [override.value()]
+    if group in _ONE_CHOICE and any(isinstance(value, list) and len(value) > 1 for value in values):
+        # Hydra would merge them, and the last would win.
+        sequence = " For several in turn, give 'corruption.name=[a,b]'." if group == "corruption" else ""
+        raise OfuError(f"{group} takes one name, not a list. To compare, give -m {group}=a,b.{sequence}")
+    if all(isinstance(value, str | list) for value in values):
+        return argument
+    return f"{key}={','.join(map(_quoted, values))}"
+
+
+def _quoted(value: object) -> str:
+    name = value if isinstance(value, str) else "null" if value is None else str(value).lower()
+    return QuotedString(name, Quote.single).with_quotes()

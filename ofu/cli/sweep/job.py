@@ -1,0 +1,128 @@
+"""A job within a sweep: what identifies it, its folder, and whether that folder holds its result."""
+
+import contextlib
+import hashlib
+import json
+import re
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ofu.cli.sweep.grid import Point, as_overrides
+from ofu.errors import OfuError
+from ofu.storage import replacing
+
+RECORD, ERROR = "job.json", "error.txt"
+PRESET_KEYS = ("preset", "size", "models")
+"""Keys that exist only to be interpolated into others."""
+NEUTRAL = (
+    *PRESET_KEYS,
+    *("out", "resume", "overwrite", "logger", "experiment"),
+    *("checkpoint_every", "checkpoint_seconds", "trainer.enable_progress_bar"),
+)
+"""Keys that change no result."""
+_CHOOSE_CKPT = ("dataset", "trained_with")
+_FILES = ("ckpt", "model.weights", "model.classes", "method.ensemble")
+_FOLDERS = ("data.root", "stream.path", "corruption.root", "corruption.frost_folder")
+_GROUPS = ("method", "ssl", "ods", "model", "data", "dataset", "shift", "corruption")
+_LONGEST_LABEL, _LONGEST_VALUE = 90, 24
+
+
+def fingerprint(config: dict[str, Any], digest: Callable[[Path], str]) -> str:
+    """A hash of all that decides a job's result. Weights count by content, so retraining makes a new job."""
+
+    def essence(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            inner = {f"{key}.{name}".lstrip("."): item for name, item in value.items()}
+            kept = {k: essence(k, v) for k, v in inner.items() if k not in (*NEUTRAL, *_CHOOSE_CKPT)}
+            # Without the unset keys, a release that adds an option keeps finished jobs finished.
+            return {k: v for k, v in kept.items() if v not in (None, {})}
+        if isinstance(value, list):
+            return [essence(key, item) for item in value]
+        if value is not None and key in _FOLDERS:
+            return str(Path(str(value)).expanduser().resolve())
+        if isinstance(value, str) and key in _FILES and (file := weights_file(value)):
+            return digest(file)
+        return value
+
+    return hashlib.sha256(json.dumps(essence("", config), sort_keys=True).encode()).hexdigest()
+
+
+def weights_file(name: str) -> Path | None:
+    """The file that `name` stands for, if there is one."""
+    path = Path(name).expanduser()
+    try:
+        return next((file for file in (path, path / "model.ckpt") if file.is_file()), None)
+    except OSError:  # The job that opens it says why.
+        return None
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def label(point: Point) -> str:
+    """Such as `flhftl_rotation_fog_severity-3_seed-0`. It has no `=` or `,`, so Hydra takes it in a path."""
+    named = {key.lstrip("+~"): _short(value) for key, value in point.items() if "${" not in value}
+    named = {key: value for key, value in named.items() if not {key, key.split(".")[0]} & {*NEUTRAL}}
+    seed = [f"seed-{named.pop('seed')}"] if "seed" in named else []
+    groups = [f"no-{key}" if named[key] == "none" else named[key] for key in _GROUPS if key in named]
+    others = [f"{_short(k.split('.')[-1])}-{v}" for k, v in sorted(named.items()) if k not in _GROUPS]
+    return "_".join(filter(None, ["_".join(groups + others)[:_LONGEST_LABEL], *seed])) or "default"
+
+
+def _short(value: str) -> str:
+    """Of a path, the last part that tells it from others."""
+    last = value.strip("'\"").removesuffix("/model.ckpt").rstrip("/").rpartition("/")[2]
+    return re.sub(r"[^\w.-]+", "-", last, flags=re.ASCII).strip("-.")[:_LONGEST_VALUE]
+
+
+@dataclass(frozen=True)
+class Job:
+    point: Point
+    fingerprint: str
+    folder: Path
+    result: str
+    """The file that the program writes last."""
+
+    @classmethod
+    def within(cls, sweep: Path, point: Point, fingerprint: str, result: str, name: str | None) -> "Job":
+        """With no `name`, a job finds its folder by the hash, however its settings were spelt."""
+        tag = fingerprint[:10]
+        found = sweep / name if name else min(sweep.glob(f"*_{tag}"), default=sweep / f"{label(point)}_{tag}")
+        return cls(point, fingerprint, found, result)
+
+    def _is_mine(self) -> bool:
+        try:
+            return bool(json.loads((self.folder / RECORD).read_text())["fingerprint"] == self.fingerprint)
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+    def finished(self) -> bool:
+        return self._is_mine() and (self.folder / self.result).exists()
+
+    def run(self, work: Callable[[], None], overwrite: bool) -> None:
+        """Refuse a folder that holds another run's checkpoint, or mark it as this job's and do the work."""
+        taken = not self._is_mine() and any(self.folder.glob("*.ckpt"))
+        if taken and not overwrite:
+            raise OfuError(
+                f"{self.folder} holds a run with other settings. Add overwrite=true to replace it."
+            )
+        # Until the other run's files are surely gone, the folder belongs to neither.
+        self._record(None if taken else self.fingerprint)
+        (self.folder / ERROR).unlink(missing_ok=True)
+        try:
+            work()
+        except Exception:
+            with contextlib.suppress(OSError):
+                (self.folder / ERROR).write_text(traceback.format_exc(), encoding="utf-8")
+            raise
+        self._record(self.fingerprint)
+
+    def _record(self, fingerprint: str | None) -> None:
+        record = {"fingerprint": fingerprint, "overrides": as_overrides(self.point)}
+        with replacing(self.folder / RECORD) as scratch:
+            scratch.write_text(json.dumps(record, indent=1) + "\n")

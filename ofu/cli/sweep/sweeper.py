@@ -1,0 +1,151 @@
+"""The Hydra sweeper: plans the jobs, hands the unfinished ones to a launcher, and says how they ended."""
+
+import functools
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf
+
+from ofu.cli.sweep.differences import show_differences
+from ofu.cli.sweep.grid import Point, as_overrides, expand, points
+from ofu.cli.sweep.job import PRESET_KEYS, Job, file_digest, fingerprint, weights_file
+from ofu.cli.sweep.worker import Worker, exiting_on_sigterm
+from ofu.cli.table import sweep_tables
+from ofu.errors import OfuError, one_line
+
+_ONE_A_SWEEP = ("out", "experiment", "size", "models", "overwrite")
+
+
+def resolved(composed: DictConfig) -> dict[str, Any]:
+    """A job's config as plain values, without Hydra's and the preset's own keys."""
+    keys = [str(key) for key in composed if key not in ("hydra", *PRESET_KEYS)]
+    return {key: _plain(composed[key]) for key in keys}
+
+
+def _plain(node: Any) -> Any:
+    return (
+        OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+        if OmegaConf.is_config(node)
+        else node
+    )
+
+
+class GridSweeper(Sweeper):
+    """Unlike Hydra's own sweeper, it runs unions of grids and launches no job that has finished."""
+
+    def __init__(self, program: str, result: str, params: DictConfig | None = None) -> None:
+        self.program, self.result = program, result
+        self.params = [f"{key!s}={value}" for key, value in (params or {}).items()]
+
+    def setup(
+        self, *, hydra_context: HydraContext, task_function: Callable[[Any], Any], config: DictConfig
+    ) -> None:
+        self.context, self.task, self.master = hydra_context, task_function, config
+        self.parser = OverridesParser.create(config_loader=hydra_context.config_loader)
+        self.preset = config.get("preset") or {}
+
+    def sweep(self, arguments: list[str]) -> None:
+        planned = self._plan([*self.params, *arguments])
+        jobs = list({job.folder: job for _, job in planned}.values())
+        waiting = [job for job in jobs if self.master.overwrite or not job.finished()]
+        skipped = len(jobs) - len(waiting)
+        print(f"Sweep of {len(jobs)} jobs in {self.out}; {skipped} finished already.", file=sys.stderr)
+        failures = self._launch(waiting) if waiting else {}
+        pairs = [
+            [points(side.split(), self.parser)[0] for side in pair] for pair in self.preset.get("compare", ())
+        ]
+        done = [
+            (point, job.folder) for point, job in planned if job.finished() and job.folder not in failures
+        ]
+        print(*sweep_tables([folder for _, folder in done]), sep="\n")
+        show_differences(done, pairs, self.out / "differences.csv")
+        for folder, reason in failures.items():
+            print(f"{folder.name}: {reason}", file=sys.stderr)
+        if failures:
+            names = ", ".join(folder.name for folder in failures)
+            print(f"error: {len(failures)} of {len(jobs)} jobs failed: {names}", file=sys.stderr)
+            sys.exit(1)
+        print(f"All {len(jobs)} jobs are finished: {len(waiting)} ran, {skipped} skipped. See {self.out}")
+
+    @functools.cached_property
+    def out(self) -> Path:
+        if self.master.out in (None, ""):
+            raise OfuError("Give a folder for out.")
+        return Path(str(self.master.out)).expanduser()
+
+    def _points(self, arguments: list[str]) -> list[Point]:
+        if self.preset.get("program", self.program) != self.program:
+            raise OfuError(f"This experiment is for {self.preset['program']}.py, not {self.program}.py.")
+        wanted = expand(_plain(self.preset.get("axes", {})), arguments, self.parser)
+        if not wanted:
+            raise OfuError("No job has all of the values asked for.")
+        for key in _ONE_A_SWEEP:
+            if len({point.get(key) for point in wanted}) > 1:
+                raise OfuError(f"A sweep takes one value of {key}. Run it once for each.")
+        return wanted
+
+    def _plan(self, arguments: list[str]) -> list[tuple[Point, Job]]:
+        """Composes every job, so that a misspelt key is refused before any has run."""
+        digest, planned, absent = functools.cache(file_digest), [], []
+        by_settings: dict[str, Job] = {}
+        for point in self._points(arguments):
+            composed = self.context.config_loader.load_sweep_config(self.master, as_overrides(point))
+            config = resolved(composed)
+            mark = fingerprint(config, digest)
+            if mark not in by_settings:
+                name = composed.preset.get("folder") if self.preset else None
+                by_settings[mark] = Job.within(self.out, point, mark, self.result, name)
+            planned.append((point, by_settings[mark]))
+            if (
+                "needs" in self.preset
+                and not config["model"]["name"]
+                and not weights_file(str(config["ckpt"]))
+            ):
+                absent.append(config["ckpt"])
+        if len(absent) == len(planned):
+            raise OfuError(f"{absent[0]} does not exist. Give ckpt=, or first run: {self.preset['needs']}")
+        if len({job.folder for job in by_settings.values()}) < len(by_settings):
+            raise OfuError("This experiment names its folders by data, loss and seed, so sweep only those.")
+        return planned
+
+    def _launch(self, jobs: list[Job]) -> dict[Path, str]:
+        """Returns why each failed job did."""
+        worker = Worker(self.task, jobs, self.out)
+        launcher = Plugins.instance().instantiate_launcher(self.context, worker, self.master)
+        self.out.mkdir(parents=True, exist_ok=True)
+        try:
+            with exiting_on_sigterm():
+                ended = launcher.launch([as_overrides(job.point) for job in jobs], initial_job_idx=0)
+                reasons = [job.return_value for job in ended]
+        except (SystemExit, KeyboardInterrupt):
+            worker.stop_all()
+            print("The sweep is stopped. The same command goes on from here.", file=sys.stderr)
+            raise
+        except Exception as error:  # A worker was killed, or the cluster refused the jobs.
+            lost = one_line(f"The launcher has no result for it. {type(error).__name__}: {error}")
+            reasons = [None if job.finished() and not self.master.overwrite else lost[:300] for job in jobs]
+        return {job.folder: reason for job, reason in zip(jobs, reasons, strict=True) if reason}
+
+
+def register_sweeper(program: str, result: str) -> None:
+    """Make `GridSweeper` the default sweeper of this process.
+
+    Hydra looks for plugins under `hydra_plugins` only. A file installed there would be imported, and torch
+    with it, by every other Hydra program in the environment, so the class is put there at run time.
+    """
+    plugins = Plugins.instance()
+    empty = module_from_spec(ModuleSpec("hydra_plugins", None, is_package=True))
+    namespace = sys.modules.setdefault("hydra_plugins", empty)
+    plugin = vars(namespace).setdefault("Ofu", type("Ofu", (GridSweeper,), {"__module__": "hydra_plugins"}))
+    plugins.register(plugin)
+    node = {"_target_": "hydra_plugins.Ofu", "program": program, "result": result, "params": None}
+    ConfigStore.instance().store("basic", node, group="hydra/sweeper", provider="ofu")

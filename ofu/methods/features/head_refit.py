@@ -1,0 +1,90 @@
+"""Step 3 of OLS-OFU: fit the head to the updated features, and recalibrate."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from ofu.engine.adapter import Adapter
+from ofu.engine.step import Step
+from ofu.errors import check_choice, check_number
+from ofu.inputs.source import Embedded, balanced
+from ofu.maths.heads import logistic_refit, ridge_refit, with_ones
+from ofu.methods.features.feature_update import FEATURES_MOVED
+from ofu.methods.label_shift.posterior import LabelShift
+
+log = logging.getLogger(__name__)
+
+
+def representative(logits: Tensor, labels: Tensor, quotas: Tensor) -> Tensor:
+    """Positions of `quotas[k]` examples of each class k, evenly spaced over its rival classes and margins.
+
+    A calibration and a confusion matrix from them lie much nearer the whole set's than from a random draw.
+    """
+    nearest, rival = logits.scatter(1, labels[:, None], -torch.inf).max(1)
+    order = (logits.gather(1, labels[:, None])[:, 0] - nearest).argsort(stable=True)
+    order = order[(labels * len(quotas) + rival)[order].argsort(stable=True)]
+    sizes, k = labels.bincount(), labels[order]
+    rank = torch.arange(len(order)) - (sizes.cumsum(0) - sizes)[k]
+    return order[(rank * quotas[k] + sizes[k] // 2) % sizes[k] + quotas[k] >= sizes[k]].sort().values
+
+
+class HeadRefit(Adapter):
+    """After each feature update, refits the head on source data and has the label-shift adapters follow.
+
+    "exact" minimises the cross-entropy on all of `train` and recalibrates on all of `val`. "fast" embeds only
+    some `anchors` from `val`, regresses their original logits on their new features, and recalibrates there.
+    By default there are 1,000 anchors, or twice the feature width, or ten a class, whichever is most.
+    """
+
+    alters_model = True
+    L2, SHRINKAGE = 1e-4, 1e-3
+
+    def __init__(self, refit: str = "fast", anchors: int | None = None) -> None:
+        check_choice("refit", refit, ("exact", "fast"))
+        if anchors is not None:
+            check_number("anchors", anchors, 1, whole=True)
+        self.exact, self.anchor_count = refit == "exact", anchors
+        self.needs = ("val", "train") if self.exact else ("val",)
+
+    def start(self) -> None:
+        context = self.context
+        self.original = self._head()
+        for part in self.needs:
+            context.source.require(part, "The head refit")
+        if not self.exact:
+            val = context.held_out()
+            count = self.anchor_count or max(1000, 2 * val.features.shape[1], 10 * context.classes)
+            some = balanced(val.labels, max(count, context.classes), context.draw("anchors"))
+            self.anchors = representative(
+                val.logits.cpu(), val.labels.cpu(), val.labels.cpu()[some].bincount()
+            )
+            self.targets = val.logits[self.anchors]
+
+    def _head(self) -> Tensor:
+        layer = self.context.network.head
+        return torch.column_stack([p.detach().float() for p in (layer.weight, layer.bias) if p is not None])
+
+    def _design(self, features: Tensor) -> Tensor:
+        return features if self.context.network.head.bias is None else with_ones(features)
+
+    def refit(self, step: Step) -> None:
+        if not step.notes.get(FEATURES_MOVED):
+            return
+        context, layer = self.context, self.context.network.head
+        train = context.embed("train") if self.exact else None
+        val = context.embed("val", None if self.exact else self.anchors)
+        if not val.features.isfinite().all():
+            log.warning("The feature update has diverged, so the head cannot be refitted. Lower ssl_lr.")
+            return
+        design = self._design(val.features)
+        if train is None:
+            head = ridge_refit(design, self.targets, self.original, self.SHRINKAGE)
+        else:
+            head = logistic_refit(self._design(train.features), train.labels, self._head(), self.L2)
+        layer.weight.copy_(head[:, : layer.in_features])
+        if layer.bias is not None:
+            layer.bias.copy_(head[:, -1])
+        for adapter in context.adapters:
+            if isinstance(adapter, LabelShift):
+                adapter.recalibrate(Embedded(val.features, design @ head.T, val.labels), train)

@@ -1,0 +1,81 @@
+"""What the label-shift adapters share: a calibrated posterior, and BBSE's evidence from it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ofu.engine.adapter import Adapter
+from ofu.engine.step import Step
+from ofu.errors import OfuError, check_choice
+from ofu.inputs.source import Embedded
+from ofu.limits import MAX_CONFUSION_CLASSES, check_limit
+from ofu.maths import bbse, simplex
+from ofu.maths.calibration import KINDS, Calibration, calibrate
+from ofu.maths.estimator import Evidence
+from ofu.methods.label_shift.twins import twins_in, warn_of
+from ofu.nn.network import Network
+
+
+class LabelShift(Adapter):
+    """Calibrates on `val`, and estimates each batch's class mix through the confusion matrix there.
+
+    `evidence` is "soft" (probabilities) or "hard" (predicted classes). `clip` makes each batch's estimate a
+    distribution before it is used, which biases it.
+    """
+
+    needs: tuple[str, ...] = ("val",)
+    stateful: tuple[str, ...] = ("calibration", "inverse")
+    uses_confusion = True
+
+    def __init__(self, calibration: str = "bias", evidence: str = "soft", clip: bool = False) -> None:
+        check_choice("calibration", calibration, KINDS)
+        check_choice("evidence", evidence, ("soft", "hard"))
+        self.calibration_kind, self.hard, self.clip = calibration, evidence == "hard", clip
+
+    def start(self) -> None:
+        context = self.context
+        if self.uses_confusion:
+            check_limit(
+                "The number of classes for a confusion matrix", context.classes, MAX_CONFUSION_CLASSES
+            )
+        name = f"posterior {self.calibration_kind} {self.hard} {self.uses_confusion}"
+        self._adopt(context.remember(name, lambda: self._fit(context.held_out())))
+        blind = None if self.inverse is None else (self.inverse.blindness > 0.1).nonzero()
+        warn_of(context, twins_in(context, self.calibration) if blind is None else blind)
+
+    def recalibrate(self, val: Embedded, train: Embedded | None) -> None:
+        """Follow a refitted network, given source data embedded by it."""
+        self._adopt(self._fit(val))
+
+    def _fit(self, val: Embedded) -> list[Any]:
+        prior = self.context.source_prior
+        calibration = calibrate(val.logits, val.labels, prior, self.calibration_kind)
+        if not self.uses_confusion:
+            return [calibration, None]
+        phi = bbse.summarise(calibration(val.logits).softmax(1), self.hard)
+        return [calibration, bbse.invert(bbse.confusion_matrix(phi, val.labels), prior)]
+
+    def _adopt(self, fitted: list[Any]) -> None:
+        self.calibration = Calibration(*fitted[0])
+        self.inverse = None if fitted[1] is None else bbse.Inverse(*fitted[1])
+
+    def posterior(self, logits: Tensor) -> Tensor:
+        return self.calibration(logits.detach()).double().softmax(1)
+
+    def evidence(self, step: Step) -> Evidence:
+        # Always from the unreweighted model: reweighted predictions would feed the estimate back to itself.
+        probabilities = self.posterior(step.raw)
+        estimate = bbse.summarise(probabilities, self.hard).mean(0)
+        if self.inverse is not None:
+            estimate = self.inverse(estimate)
+        return Evidence(probabilities, simplex.clip(estimate) if self.clip else estimate)
+
+
+def write_head(network: Network, weight: Tensor, bias: Tensor) -> None:
+    """Store an adapted head in an exported network."""
+    if network.head.bias is None:
+        raise OfuError("Cannot export: the reweighting goes into the head's bias, and this head has none.")
+    with torch.no_grad():
+        network.head.weight.copy_(weight)
+        network.head.bias.copy_(bias)

@@ -1,0 +1,108 @@
+"""Methods by name: from a name and options to a list of adapters."""
+
+import functools
+import logging
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from ofu.engine.adapter import Adapter
+from ofu.engine.method import Method
+from ofu.errors import OfuError, check_choice
+from ofu.inputs.setup import Setup
+from ofu.maths.estimator import Estimator
+from ofu.methods.auto import recipes as auto
+from ofu.methods.features import recipes as features
+from ofu.methods.guard.guard import Guard
+from ofu.methods.label_shift import recipes as label_shift
+from ofu.methods.label_shift.oracle import Oracle
+from ofu.methods.label_shift.recipes import Recipe
+from ofu.methods.test_time import recipes as test_time
+from ofu.nn.objectives import OBJECTIVES
+from ofu.options import Options
+
+log = logging.getLogger(__name__)
+
+DEFAULT = "auto"
+RECIPES: dict[str, Recipe] = label_shift.RECIPES | test_time.RECIPES | auto.RECIPES | features.RECIPES
+Choice = str | Estimator | Sequence[Adapter]
+
+SHARED_EXAMPLES: list[tuple[str, dict[str, Any]]] = [("fth", {"ssl": name}) for name in OBJECTIVES]
+"""Between them, these methods use every option that the others must accept and may ignore."""
+SHARED_EXAMPLES += [("source", {"guard": True}), ("tent", {"ods": "do"})]
+
+
+def _compose(method: Choice, options: Options) -> tuple[str, list[Adapter]]:
+    name, adapters = _unguarded(method, options)
+    if options.get("guard", name == "auto"):
+        adapters.append(options.make(Guard, prefix="guard_"))
+    return name, adapters
+
+
+def _unguarded(method: Choice, options: Options) -> tuple[str, list[Adapter]]:
+    if isinstance(method, Estimator):
+        return type(method).__name__, label_shift.reweighting(lambda: method)(options)
+    if isinstance(method, str):
+        check_choice("method", method, RECIPES)
+        return method, RECIPES[method](options)
+    adapters: list[Any] = list(method) if isinstance(method, Sequence) else [None]
+    if not all(isinstance(adapter, Adapter) for adapter in adapters):
+        raise OfuError(
+            f"method must be a name, an Estimator or a list of adapters, not {reprlib.repr(method)}."
+        )
+    return "+".join(type(adapter).__name__ for adapter in adapters), adapters
+
+
+def options_of(method: str, **given: Any) -> dict[str, Any]:
+    """Every option that a method takes, given these, with its value."""
+    options = Options(given)
+    _compose(method, options)
+    return options.settings
+
+
+@functools.cache
+def shared_options() -> tuple[str, ...]:
+    names = ["ssl", "ods", "guard"]
+    for method, given in SHARED_EXAMPLES:
+        names += [name for name in options_of(method, **given) if name not in options_of(method)]
+    return tuple(dict.fromkeys(names))
+
+
+def make_method(
+    method: Choice, keywords: Mapping[str, Any], *, oracles: bool = False
+) -> tuple[Method, Setup]:
+    """Build a method, and the setup that it shares with all others, from a driver's keywords."""
+    keywords = {name: v.item() if isinstance(v, np.generic) else v for name, v in keywords.items()}
+    in_setup = tuple(field.name for field in fields(Setup))
+    setup = Setup(**{name: v for name, v in keywords.items() if name in in_setup and v is not None})
+    options = Options(keywords)
+    name, adapters = _compose(method, options)
+    options.check_all_used(name, (*in_setup, *shared_options()))
+    _check_idle({key: v for key, v in keywords.items() if key not in options.settings and v is not None})
+    for switch, values in (("ssl", OBJECTIVES), ("ods", ("so", "do"))):
+        if switch not in options.settings and keywords.get(switch) not in (None, "none"):
+            check_choice(switch, keywords[switch], ["none", *values])
+            log.warning("%s has no use for %s=%s, and runs without it.", name, switch, keywords[switch])
+    if not oracles and any(isinstance(adapter, Oracle) for adapter in adapters):
+        raise OfuError(
+            "An oracle is told the stream's truth, so it runs only on adapt.py's simulated streams."
+        )
+    settings = {key: _plain(value) for key, value in options.settings.items() if key != "ssl_weights"}
+    return Method(name, adapters, settings), setup
+
+
+def _check_idle(keywords: Mapping[str, Any]) -> None:
+    """A shared option that this method ignores must still have a value that another would take."""
+    idle = {key: value for key, value in keywords.items() if key in shared_options()}
+    if idle.keys() - {"ssl_weights"}:
+        for method, given in SHARED_EXAMPLES:
+            options_of(method, **idle | given)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, str | int | float | None) else f"<{type(value).__name__}>"

@@ -1,0 +1,122 @@
+"""ODS: a tracker of the label marginal, and the two parts that use its estimate."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ofu.engine.adapter import Adapter
+from ofu.engine.step import Step
+from ofu.errors import OfuError, check_choice, check_number
+from ofu.maths.simplex import safe_log
+from ofu.methods.test_time.cotta import TEACHER, CoTTA
+from ofu.methods.test_time.laplacian import Laplacian
+from ofu.methods.test_time.norm_statistics import Ruled, named_rule
+from ofu.methods.test_time.tent import CLASS_WEIGHTS
+from ofu.nn.iabn import ALPHA
+from ofu.nn.network import Network, Output
+
+TRACKED = "tracked"
+"""The note that holds a batch's `Tracked`."""
+
+
+class Tracked(NamedTuple):
+    log_z: Tensor
+    """(B, K): the assignments."""
+    marginal: Tensor
+    """(K,), float64: w."""
+    floored: Tensor
+    """w mixed with a little of q0, for those who divide by it or take its logarithm."""
+
+
+class DistributionTracker(Adapter):
+    """Estimates w as the mean of the Laplacian assignments Z.
+
+    Z starts from a frozen copy of the source model, normalised as `norm` says, and is smoothed over the
+    adapted model's features. `momentum` is the share of the previous w that is kept, and `floor` the share of
+    q0 mixed in. Over CoTTA, `teacher=False` takes the student's features and prediction, not the teacher's.
+    """
+
+    stateful = ("marginal",)
+
+    def __init__(
+        self,
+        laplacian: Laplacian | None = None,
+        norm: str = "iabn",
+        alpha: float = ALPHA,
+        momentum: float = 0.0,
+        floor: float = 0.04,
+        teacher: bool = True,
+    ) -> None:
+        check_number("ods_momentum", momentum, 0, 1)
+        check_number("ods_floor", floor, 0, 1)
+        self.laplacian, self.rule = laplacian or Laplacian(), named_rule(norm, alpha, "ods_")
+        self.momentum, self.floor, self.teacher = momentum, floor, teacher
+
+    def start(self) -> None:
+        self.source = Ruled(self.context, self.context.network.copy(), self.rule)
+        self.marginal = self.context.source_prior.clone()
+
+    def refine(self, step: Step) -> Tensor:
+        features, logits = step.features, step.logits
+        if TEACHER in step.notes:
+            features, logits = step.notes[TEACHER] if self.teacher else Output(features, step.raw)
+        # A row on which only the source model overflows must not spoil w, and through it the weights.
+        log_z = self.laplacian(self.source(step.inputs).logits.nan_to_num(0, 0, 0), features)
+        marginal = log_z.double().softmax(1).mean(0).lerp(self.marginal, self.momentum)
+        step.notes[TRACKED] = Tracked(log_z, marginal, marginal.lerp(self.context.source_prior, self.floor))
+        return logits
+
+    def observe(self, step: Step) -> None:
+        self.marginal = step.notes[TRACKED].marginal
+
+    @property
+    def prior(self) -> Tensor:
+        return self.marginal
+
+    def export(self, network: Network) -> None:
+        if not self.teacher and self.context.find(CoTTA):
+            raise OfuError("Cannot export: with ods_teacher=false the student predicts, not CoTTA's teacher.")
+
+
+class _AfterTracker(Adapter):
+    def start(self) -> None:
+        earlier = self.context.adapters[: self.context.adapters.index(self)]
+        if not any(isinstance(adapter, DistributionTracker) for adapter in earlier):
+            raise OfuError(f"{type(self).__name__} needs a DistributionTracker before it in the method.")
+
+
+class WeightedLoss(_AfterTracker):
+    """Makes the loss of Tent, EATA, CoTTA or NOTE count common classes less. The weights S(w) average 1.
+
+    `weighting` is "complement", S = K (1 − w) / (K − 1), or "inverse", S ∝ 1 / w.
+    """
+
+    def __init__(self, weighting: str = "complement") -> None:
+        check_choice("ods_weighting", weighting, ("complement", "inverse"))
+        self.weighting = weighting
+
+    def observe(self, step: Step) -> None:
+        tracked = step.notes[TRACKED]
+        complement = self.weighting == "complement"
+        weights = 1 - tracked.marginal if complement else 1 / tracked.floored.clamp_min(1e-30)
+        step.notes[CLASS_WEIGHTS] = (weights / weights.mean()).float()
+
+
+class PredictionOptimiser(_AfterTracker):
+    """The kind "so" adds ln(w / q0) to the logits, and "do" predicts in proportion to √(z p)."""
+
+    def __init__(self, kind: str = "do") -> None:
+        check_choice("prediction optimiser", kind, ("so", "do"))
+        self.kind = kind
+
+    def refine(self, step: Step) -> Tensor:
+        tracked = step.notes[TRACKED]
+        if self.kind == "so":
+            return step.logits + safe_log(tracked.floored / self.context.source_prior).float()
+        return torch.lerp(step.logits, tracked.log_z, 0.5).log_softmax(1)
+
+    def export(self, network: Network) -> None:
+        raise OfuError(
+            "Cannot export: ODS corrects each prediction from the rest of its batch, not by weights."
+        )

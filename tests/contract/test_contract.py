@@ -1,0 +1,124 @@
+"""What every method but the oracles promises, whichever driver runs it."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import harness
+import ofu
+import toys
+from harness import BATCHES, LABELS, SIZE, Host, expected, feed, fresh, online
+
+pytestmark = pytest.mark.parametrize("case", harness.CASES)
+SHUFFLED = [y[torch.randperm(SIZE, generator=torch.Generator().manual_seed(0))] for y in LABELS]
+
+
+def test_three_drivers_agree(case, tmp_path):
+    assert expected(case).isfinite().all()
+    assert torch.equal(harness.hosted(case), expected(case))
+    assert torch.equal(harness.looped(case, tmp_path), expected(case))
+    frozen = toys.model()(torch.cat(BATCHES))
+    assert torch.allclose(expected(case), frozen, atol=1e-5) == (case == "source")
+
+
+def test_shuffled_labels_change_nothing(case, tmp_path):
+    assert torch.equal(harness.hosted(case, SHUFFLED), expected(case))
+    assert torch.equal(harness.looped(case, tmp_path, SHUFFLED), expected(case))
+
+
+def test_resumed_equals_uninterrupted(case, tmp_path):
+    adapter, outputs, path = fresh(case), [], tmp_path / "state.ckpt"
+    for part in (BATCHES[:0], BATCHES[:2], BATCHES[2:5], BATCHES[5:]):
+        outputs += map(adapter, part)
+        adapter.save(path)
+        assert torch.load(path, weights_only=True)["format_version"] == 1
+        prior, signals = adapter.prior, adapter.signals
+        adapter = ofu.Online.load(path, toys.model(), val=toys.VAL, train=toys.TRAIN)
+        assert torch.equal(adapter.prior, prior)
+        assert adapter.signals == signals
+    assert torch.equal(torch.cat(outputs), expected(case))
+
+
+def test_state_travels_in_the_hosts_checkpoint(case, tmp_path):
+    first, path = harness.trainer(*ofu.make_callbacks(**harness.keywords(case))), tmp_path / "host.ckpt"
+    before = first.predict(Host(), harness.loader(BATCHES[:5]))
+    first.save_checkpoint(path)
+    assert torch.load(path, weights_only=True)["callbacks"]["Adaptation"]["started"]
+    untrained = Host(toys.network())
+    after = harness.predicted(untrained, ofu.make_callbacks(**harness.keywords(case)), BATCHES[5:], path)
+    assert torch.equal(torch.cat([*before, after]), expected(case))
+
+
+def test_reset_equals_new_and_a_state_is_a_snapshot(case):
+    adapter = fresh(case)
+    feed(adapter, BATCHES[:4])
+    state = adapter.state_dict()
+    feed(adapter, (BATCHES[::-1] * 2))
+    adapter.reset()
+    assert torch.equal(adapter.prior, fresh(case).prior)
+    assert torch.equal(feed(adapter), expected(case))
+    for _ in range(2):
+        adapter.load_state_dict(state)
+        assert torch.equal(feed(adapter, BATCHES[4:]), expected(case)[4 * SIZE :])
+
+
+def test_predicting_changes_nothing_and_the_caller_is_left_alone(case):
+    """The caller works in inference mode, reuses its buffer and overwrites what it is given."""
+    model, buffer, outputs = toys.model().train(), torch.empty_like(BATCHES[0]), []
+    before, random = harness.traces(model), torch.get_rng_state()
+    with torch.inference_mode():
+        adapter = online(case, model)
+        for x in BATCHES:
+            adapter.predict(1 - x)
+            preview, logits = adapter.predict(x), adapter(buffer.copy_(x))
+            assert_close(preview, logits)
+            assert torch.equal(buffer, x)
+            outputs.append(logits.clone())
+            logits.zero_()
+            adapter.prior.zero_()
+    assert torch.equal(torch.cat(outputs), expected(case))
+    assert torch.equal(torch.get_rng_state(), random)
+    assert harness.traces(model) == before
+    assert harness.same_weights(model, toys.model())
+
+
+def test_bf16_is_finite_and_the_same_in_a_host(case):
+    adapter = online(case, precision="bf16-mixed")
+    logits = feed(adapter)
+    assert logits.dtype == torch.float32
+    assert logits.isfinite().all()
+    assert (logits.argmax(1) == expected(case).argmax(1)).float().mean() > 0.85
+    assert adapter.prior.min() >= 0
+    assert adapter.prior.sum() == pytest.approx(1)
+    assert torch.equal(harness.hosted(case, precision="bf16-mixed"), logits)
+
+
+def test_no_hook_is_left_behind(case):
+    host = Host().train()
+    before = harness.traces(host)
+    harness.predicted(host, ofu.make_callbacks(**harness.keywords(case, restore=True)))
+    assert harness.traces(host) == before
+    assert harness.same_weights(host, Host())
+
+
+@pytest.mark.parametrize("steps", [3, 7])
+def test_export_equals_the_prediction_or_says_why_not(case, steps, tmp_path):
+    adapter, path = fresh(case), tmp_path / "adapted.pt"
+    feed(adapter, BATCHES[:steps])
+    x = BATCHES[steps - 1]
+    try:
+        exported = adapter.export(path)
+    except ofu.OfuError as refusal:
+        assert str(refusal).startswith("Cannot export")
+        assert len(str(refusal).split()) > 8
+        assert not path.exists()
+    else:
+        plain = toys.network().eval()
+        plain.load_state_dict(torch.load(path, weights_only=True))
+        assert harness.traces(exported)[:2] == harness.traces(plain)[:2]
+        # The tracker lets a batch inform its own prediction. Weights hold the estimate before that batch.
+        with mock.patch.object(ofu.estimators.LikelihoodTracker, "peek", return_value=None):
+            assert_close(plain(x).softmax(1), adapter.predict(x).softmax(1), atol=1e-4, rtol=0)
+    assert torch.equal(feed(adapter, BATCHES[steps:]), expected(case)[steps * SIZE :])

@@ -1,0 +1,97 @@
+"""Every method on a CUDA device, against itself on the CPU."""
+
+import pytest
+import torch
+
+import harness
+import ofu
+import toys
+from harness import BATCHES, SIZE, Host, expected, feed, fresh, keywords, online, predicted
+
+pytestmark = pytest.mark.gpu
+every_case = pytest.mark.parametrize("case", harness.CASES)
+NEVER_WAIT = ["source", "fth", "ftfwh", "flhftl", "rogd", "uogd", "atlas", "bn", "lame", "tent", "tent-do"]
+
+
+def on_gpu(batches=BATCHES):
+    return [x.cuda() for x in batches]
+
+
+def gap(logits, wanted):
+    return (logits.cpu().softmax(1) - wanted.cpu().softmax(1)).abs().mean()
+
+
+def allowed(case, precision="32-true"):
+    """Convolutions run in TF32, and augmentations draw from the device's generator."""
+    return 0.08 if "cotta" in case or precision != "32-true" else 0.02
+
+
+@every_case
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+def test_online_and_a_host_follow_the_cpu(case, precision):
+    adapter = online(case, toys.model().cuda(), precision=precision)
+    logits = feed(adapter, on_gpu())
+    assert (logits.device.type, logits.dtype) == ("cuda", torch.float32)
+    assert gap(logits, expected(case)) < allowed(case, precision)
+    assert adapter.prior.sum().item() == pytest.approx(1)
+    assert not adapter.model[3].weight.is_contiguous()
+    callbacks = ofu.make_callbacks(**keywords(case))
+    hosted = predicted(Host(), callbacks, accelerator="cuda", devices=1, precision=precision)
+    assert gap(hosted, logits) < allowed(case, precision)
+
+
+@every_case
+def test_a_state_moves_between_devices(case, tmp_path):
+    adapter, outputs, path = fresh(case), [], tmp_path / "state.ckpt"
+    for part, device in ((BATCHES[:2], "cuda"), (BATCHES[2:5], "cpu"), (BATCHES[5:], "cpu")):
+        outputs.append(feed(adapter, part).cpu())
+        adapter.save(path)
+        adapter = ofu.Online.load(path, toys.model(), val=toys.VAL, train=toys.TRAIN, device=device)
+    assert gap(torch.cat(outputs), expected(case)) < allowed(case)
+
+
+@pytest.mark.parametrize("case", NEVER_WAIT)
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+def test_an_ordinary_step_does_not_wait_for_the_device(case, precision):
+    adapter, batches = online(case, device="cuda", precision=precision), on_gpu()
+    feed(adapter, batches[:2])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        logits = feed(adapter, batches[2:])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert logits.isfinite().all()
+
+
+@pytest.mark.parametrize("case", ["flhftl", "tent-do", "auto"])
+@pytest.mark.parametrize("check", [None, True])
+@pytest.mark.filterwarnings("ignore::ofu.OfuWarning")
+def test_a_nan_row_on_the_device(case, check):
+    bad = torch.cat([BATCHES[0], torch.full_like(BATCHES[0][:1], torch.nan)])
+    adapter = online(case, device="cuda", check_finite=check)
+    logits = feed(adapter, on_gpu([bad, *BATCHES[1:]]))
+    assert logits.isnan().any(1).nonzero().tolist() == [[SIZE]]
+    assert gap(logits[SIZE + 1 :], expected(case)[SIZE:]) < allowed(case)
+    assert adapter.signals["skipped"] == 1
+
+
+def test_fp16_has_a_scaler_whose_state_is_saved():
+    adapter = online("tent", device="cuda", precision="16-mixed")
+    feed(adapter, on_gpu() * 3)
+    assert adapter.state_dict()["scaler"]["scale"] >= 1
+    assert not harness.same_weights(adapter.model, toys.model().cuda())
+
+
+def test_export_after_the_trainer_has_left_the_device():
+    callbacks, adapter = ofu.make_callbacks(**keywords("flhftl")), fresh("flhftl")
+    predicted(Host(), callbacks, accelerator="cuda", devices=1)
+    feed(adapter)
+    assert gap(callbacks[0].export()(BATCHES[0]), adapter.predict(BATCHES[0])) < allowed("flhftl")
+
+
+def test_a_black_box_works_where_its_logits_are():
+    box = toys.model().cuda().requires_grad_(False)
+    adapter = ofu.Online(torch.nn.Identity(), "flhftl", val=(box(toys.VAL[0].cuda()), toys.VAL[1]))
+    logits = feed(adapter, map(box, on_gpu()))
+    assert logits.is_cuda
+    assert gap(logits, expected("flhftl")) < allowed("flhftl")
