@@ -14,11 +14,11 @@ from omegaconf import OmegaConf
 import official
 import ofu
 from ofu import storage
-from ofu.cli import train
 from ofu.cli.config import adapt_keys
 from ofu.cli.program import CONF
 from ofu.cli.sweep.grid import as_overrides, expand
 from ofu.cli.sweep.sweeper import resolved
+from ofu.cli.train import run as train
 from ofu.data.corruptions import NAMES
 from ofu.methods import make_method
 from programs import attempt, refused, rows, run, summary

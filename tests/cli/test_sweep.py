@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from ofu.cli import adapt as adapt_program
+from ofu.cli.adapt import run as adapt_program
 from ofu.cli.sweep.grid import expand
 from ofu.cli.sweep.job import file_digest, fingerprint, label
 from ofu.drivers.loop.recorder import Recorder

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from ofu import storage
-from ofu.cli.adapt_stream import check_stream, make_stream, protocol_of
+from ofu.cli.adapt.stream import check_stream, make_stream, protocol_of
 from ofu.cli.config.adapt_keys import RECORDER_KEYS, method_keywords, register
 from ofu.cli.config.unused_keys import warn_of_idle_keys, warn_of_idle_root
 from ofu.cli.deployment import Deployment
