@@ -13,8 +13,9 @@ import json
 import sys
 from pathlib import Path
 
-from papers_tables import RESULTS, write_page
+import pages
 
+RESULTS = Path(__file__).parent / "results/papers.csv"
 COMMON = "-m ckpt={runs}/c10 out={runs}/results score_source=false"
 COMMON += " trainer.enable_progress_bar=false"
 SIX = "flhftl,ftfwh,fth,rogd,uogd,atlas"
@@ -89,7 +90,7 @@ def collect(runs: Path) -> None:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(sorted(rows, key=lambda row: list(map(str, row.values()))))
-    write_page()
+    pages.main()
 
 
 def main() -> None:

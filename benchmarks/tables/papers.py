@@ -1,12 +1,9 @@
 """The tables of docs/results.md, from benchmarks/results/papers.csv and the published figures."""
 
-import csv
-import re
-from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
-ROOT = Path(__file__).resolve().parents[1]
-RESULTS, PAGE = ROOT / "benchmarks/results/papers.csv", ROOT / "docs/results.md"
+from tables import Table, load, spread
+
 USUAL = {"model": "c10", "shift": "sinusoidal", "ssl": "none", "ods": "none", "update_first": False}
 OPEN = {"shift": "open_world", "corruption": "all", "gamma": 10}
 STREAMS = ("none", "fog")
@@ -65,8 +62,7 @@ MODULES = [
 
 class Runs:
     def __init__(self) -> None:
-        with RESULTS.open(newline="") as file:
-            self.rows = list(csv.DictReader(file))
+        self.rows = load("papers.csv")
 
     def values(self, column: str = "error", **wanted: object) -> dict[str, float]:
         """One value a seed."""
@@ -98,13 +94,8 @@ class Runs:
         return spread([100 * value for value in scored.values()])
 
 
-def spread(values: list[float], sign: str = "") -> str:
-    if not values:
-        return "–"
-    return f"{fmean(values):{sign}.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
-
-
-def ols(runs: Runs) -> list[list[str]]:
+def ols() -> Table:
+    runs = Runs()
     rows = [["Error %", "Clean", "+ OFU", "Gain", "Fog", "+ OFU", "Gain", "Published, clean"]]
     alone = [("`auto`", "auto", ""), ("True marginal (oracle)", "oracle", "")]
     for title, method, published in [("Frozen; OFU alone", "source", ""), *OLS, *alone]:
@@ -117,7 +108,8 @@ def ols(runs: Runs) -> list[list[str]]:
     return rows
 
 
-def losses(runs: Runs) -> list[list[str]]:
+def losses() -> Table:
+    runs = Runs()
     rows = [["Error %", "Images", "Frozen", "FLH-FTL", "+ OFU", "`auto`", "Published"]]
     for corruption in STREAMS:
         for title, ssl, setting, published in LOSSES:
@@ -128,12 +120,14 @@ def losses(runs: Runs) -> list[list[str]]:
     return rows
 
 
-def ablations(runs: Runs) -> list[list[str]]:
+def ablations() -> Table:
+    runs = Runs()
     rows = [[title, *(runs.error(**run, corruption=c, seed=0) for c in STREAMS)] for title, run in ABLATIONS]
     return [["Error %", "Clean", "Fog"], *rows]
 
 
-def ods(runs: Runs) -> list[list[str]]:
+def ods() -> Table:
+    runs = Runs()
     rows = [["Accuracy %", "γ = 10", "Published", "γ = 2", "Published", "KL at γ = 10"]]
     for title, run, at_10, at_2 in ODS:
         divergences = runs.values("marginal_kl", **OPEN, **run).values()
@@ -142,22 +136,7 @@ def ods(runs: Runs) -> list[list[str]]:
     return rows
 
 
-def modules(runs: Runs) -> list[list[str]]:
+def modules() -> Table:
+    runs = Runs()
     rows = [[title, runs.accuracy(**run, seed=0), published] for title, run, published in MODULES]
     return [["Accuracy %", "γ = 10", "Published"], *rows]
-
-
-def filled(page: str) -> str:
-    """The page with a fresh table under each `<!-- table: NAME -->`."""
-    runs, makers = Runs(), {maker.__name__: maker for maker in (ols, losses, ablations, ods, modules)}
-
-    def table(marker: re.Match) -> str:
-        head, *rows = makers[marker[2]](runs)
-        rule = ["---", *["---:"] * (len(head) - 1)]
-        return marker[1] + "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *rows))
-
-    return re.sub(r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)+", table, page)
-
-
-def write_page() -> None:
-    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
