@@ -4,6 +4,8 @@ from ofu.errors import OfuError
 
 MAX_FILE_PIXELS = 80_000_000
 """Pixels in one image file. Pillow takes a little more than this for a decompression bomb."""
+MAX_TABLE_BYTES = 2**28
+"""The size of a CSV file: some millions of rows."""
 MAX_SIDE = 4096
 """Height or width of an image as the model sees it."""
 MAX_CLASSES = 25_000

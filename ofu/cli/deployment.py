@@ -9,8 +9,8 @@ from typing import Any
 from ofu.cli.config.model_options import architecture_in, load_given_weights
 from ofu.cli.program import Config
 from ofu.data.catalog import load_corpus
+from ofu.data.classes import distinct
 from ofu.data.folder import class_names, usual_size
-from ofu.data.images import canonical
 from ofu.data.sets import Geometry
 from ofu.data.splits import Splits, split, split_for_outside_model
 from ofu.errors import OfuError, check_number
@@ -70,7 +70,7 @@ class Deployment:
                 "Give data.root=, a labelled folder; or stream.path= with a method that needs no source data."
             )
         corpus = load_corpus(self.data_name, str(self.data_root), self.geometry, self.classes)
-        if self.outside:
+        if self.outside or "train" not in corpus.parts:
             return split_for_outside_model(corpus, need_test=self.stream_path is None)
         return split(corpus, record=self.trained.split)
 
@@ -134,10 +134,10 @@ def _classes(given: Any) -> list[str] | None:
         check_number("model.classes", given, 2, whole=True)
         check_limit("The number of classes", given, MAX_CLASSES)
         given = range(given)
-    names = [canonical(str(name)) for name in given]
+    names = [str(name) for name in given]
     check_limit("The number of classes", len(names), MAX_CLASSES)
     if len(names) < 2 or "" in names:
         raise OfuError(
             "model.classes needs at least two names, one a line in a file, with no blank among them."
         )
-    return names
+    return distinct(names)

@@ -13,26 +13,17 @@ from PIL import Image
 from torch import Tensor
 from torchvision import datasets
 
-from ofu.data.folder import class_names, read_folder, subfolders, usual_size
+from ofu.data.folder import class_names, folder_parts, read_folder, read_table_parts, usual_size
 from ofu.data.images import fit
 from ofu.data.sets import Geometry, ImageSet
+from ofu.data.table import is_table, read_table
 from ofu.errors import OfuError, check_choice
 from ofu.storage import digest
-
-PART_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """`parts` holds "train", and "val" and "test" where the source sets them apart."""
+    """`parts` holds those of "train", "val" and "test" that the source sets apart; else it is all "train"."""
 
     classes: list[str]
     geometry: Geometry
@@ -45,6 +36,8 @@ def load_corpus(
     """Load a data set. Given a model's `classes`, labels follow them by name."""
     check_choice("data set", name, [*FOLDERS, *ARRAYS])
     root = Path(root).expanduser()
+    if name == "folder" and is_table(root):
+        return _from_table(root, geometry, classes)
     if name in FOLDERS:
         return _from_folders(FOLDERS[name](root), geometry, classes)
     own, arrays = ARRAYS[name](root)
@@ -67,23 +60,24 @@ def load_corpus(
 
 
 def _from_folders(folders: dict[str, Path], geometry: Geometry, classes: Sequence[str] | None) -> Corpus:
-    classes = list(classes or class_names(folders["train"]))
-    geometry = replace(geometry, size=geometry.size or usual_size(folders["train"]))
+    roots = [folders["train"]] if "train" in folders else list(folders.values())
+    classes = list(classes or class_names(*roots))
+    geometry = replace(geometry, size=geometry.size or usual_size(roots[0]))
     return Corpus(classes, geometry, {part: read_folder(p, classes, geometry) for part, p in folders.items()})
+
+
+def _from_table(path: Path, geometry: Geometry, classes: Sequence[str] | None) -> Corpus:
+    table = read_table(path)
+    classes = list(classes or table.class_names())
+    geometry = replace(geometry, size=geometry.size or usual_size(path))
+    return Corpus(classes, geometry, read_table_parts(table, classes, geometry))
 
 
 def _conform(pixels: Tensor, geometry: Geometry) -> Tensor:
     if pixels.shape[1:] == (geometry.channels, *(geometry.size or ())) and geometry.crop == 1:
         return pixels
     images = (Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()) for image in pixels)
-    return torch.stack([fit(image, geometry.channels, geometry.size, geometry.crop) for image in images])
-
-
-def folder_parts(root: Path) -> dict[str, Path]:
-    """The train, val and test folders in `root`; or `root` itself, if it has no such split."""
-    parts = {PART_NAMES[n.lower()]: path for n, path in subfolders(root).items() if n.lower() in PART_NAMES}
-    # A lone "train" with no folders inside is a class, as in bus/, car/, train/.
-    return parts if "train" in parts and subfolders(parts["train"]) else {"train": root}
+    return torch.stack([fit(image, geometry) for image in images])
 
 
 def _cinic10(root: Path) -> dict[str, Path]:

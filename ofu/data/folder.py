@@ -1,51 +1,91 @@
-"""Class folders, decoded once into a memory-mapped cache."""
+"""Labelled image files: class folders, or a table that serves in their place."""
 
-import hashlib
-import os
-import shutil
+import logging
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from ofu.data.images import canonical, is_clutter, list_images, read_image
+from ofu.data.cache import decoded
+from ofu.data.classes import ClassIndex
+from ofu.data.files import canonical, canonical_names, is_alias, is_clutter, list_images
+from ofu.data.images import read_image
 from ofu.data.sets import Geometry, ImageSet
+from ofu.data.table import Entry, Table, is_table, read_table
 from ofu.errors import OfuError
 from ofu.limits import MAX_CLASSES, check_limit
-from ofu.storage import cache_folder, replacing
 
+log = logging.getLogger(__name__)
 LARGEST_DEFAULT_SIDE = 224
+PART_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
 
 
-def subfolders(root: Path) -> dict[str, Path]:
+def subfolders(root: Path) -> list[Path]:
     """By name, in code-point order: the class order of torchvision's ImageFolder."""
     if not root.is_dir():
         raise OfuError(f"{root} does not exist, or is not a folder.")
-    found = {canonical(p.name): p for p in root.iterdir() if p.is_dir() and not is_clutter(p.name)}
-    return dict(sorted(found.items()))
+    found = (path for path in root.iterdir() if path.is_dir() and not is_clutter(path.name))
+    return sorted(found, key=lambda path: (canonical(path.name), path.name))
 
 
-def class_names(root: Path) -> list[str]:
-    names = list(subfolders(root))
+def folder_parts(root: Path) -> dict[str, Path]:
+    """The train, val and test folders in `root`; or `root` itself as "train", if it has no such split."""
+    folders = subfolders(root)
+    named = [(PART_NAMES[path.name.lower()], path) for path in folders if path.name.lower() in PART_NAMES]
+    # With no folders inside, "train" is a class, as in bus/, car/, train/. So is "valid" beside "invalid".
+    nested = [part for part, path in named if subfolders(path)]
+    if not nested or (nested in (["val"], ["test"]) and len(named) < len(folders)):
+        return {"train": root}
+    parts = dict(named)
+    for part, path in named:
+        if not path.samefile(parts[part]):
+            log.warning("%s is not used: the %s images are those in %s.", path, part, parts[part])
+    # Unlabelled images, as in a competition's test/, are of no use here.
+    for part in [part for part, path in parts.items() if not subfolders(path)]:
+        log.warning("%s is not used: it has no class folders.", parts.pop(part))
+    return parts
+
+
+def class_names(*roots: Path) -> list[str]:
+    """The classes of a table, or of the class folders in any of `roots`."""
+    if is_table(roots[0]):
+        return read_table(roots[0]).class_names()
+    names = sorted({canonical(folder.name) for root in roots for folder in _class_folders(root)})
     if len(names) < 2:
-        raise OfuError(f"{root} must hold a folder for each class, and at least two; it holds {len(names)}.")
-    check_limit(f"The number of classes in {root}", len(names), MAX_CLASSES)
+        raise OfuError(
+            f"{roots[0]} must hold a folder for each class, and at least two; it holds {len(names)}."
+        )
+    check_limit(f"The number of classes in {roots[0]}", len(names), MAX_CLASSES)
     return names
 
 
+def _class_folders(root: Path) -> list[Path]:
+    return [path for path in subfolders(root) if not (path.is_symlink() and is_alias(path, root.resolve()))]
+
+
 def usual_size(root: Path) -> tuple[int, int]:
-    """The commonest size among a spread of the images, scaled down if it is large."""
-    files = list_images(root)
+    """The commonest size among a spread of a folder's or a table's images, scaled down if it is large."""
+    if is_table(root):
+        files = [entry.file for entry in read_table(root).entries]
+    else:
+        files = [f"{root}/{name}" for name in list_images(root)]
     sizes: Counter[tuple[int, ...]] = Counter()
     for file in files[:: len(files) // 32 + 1]:
         with suppress(OfuError):  # Whoever reads the file in earnest reports it.
-            sizes[read_image(root / file).shape[1:]] += 1
+            sizes[read_image(file).shape[1:]] += 1
     if not sizes:
-        raise OfuError(f"{root} holds no readable images.")
+        raise OfuError(f"{root} holds no readable images." + (f" The first is {files[0]}." if files else ""))
     height, width = sizes.most_common(1)[0][0]
     scale = min(1, LARGEST_DEFAULT_SIDE / max(height, width))
     return max(1, round(height * scale)), max(1, round(width * scale))
@@ -53,57 +93,55 @@ def usual_size(root: Path) -> tuple[int, int]:
 
 def read_folder(root: Path, classes: Sequence[str], geometry: Geometry) -> ImageSet:
     """Read `root/<class>/...`. Labels are positions in `classes`, matched by name."""
-    position = {name: k for k, name in enumerate(classes)}
-    files: list[str] = []
-    labels: list[int] = []
-    for name, folder in subfolders(root).items():
-        found = list_images(folder)
-        if found and name not in position:
-            raise OfuError(f"{folder} is not one of the model's classes ({', '.join(classes[:20])}).")
-        prefix = f"{folder.name}/"
-        files += [prefix + file for file in found]
-        labels += [position[name] for _ in found]
-    if not files:
+    index = ClassIndex(classes)
+    names = [name for name in list_images(root) if "/" in name]
+    names.sort(key=lambda name: canonical(name.partition("/")[0]))
+    if not names:
         raise OfuError(f"{root} holds no images in class folders.")
-    names = list(map(canonical, files))
-    cached = _decoded(root, files, geometry)
-    return ImageSet.whole(
-        torch.from_numpy(np.load(cached, mmap_mode="c")), torch.tensor(labels), names, cached.stem
-    )
+    folders = [name.partition("/")[0] for name in names]
+    numbers = {folder: index.named(folder) for folder in dict.fromkeys(folders)}
+    if unknown := [folder for folder, number in numbers.items() if number is None]:
+        raise OfuError(f"{root / unknown[0]} is not one of the model's classes ({', '.join(classes[:20])}).")
+    pixels, origin = decoded(root, "", [f"{root}/{name}" for name in names], geometry)
+    labels = torch.tensor([numbers[folder] for folder in folders])
+    return ImageSet.whole(pixels, labels, canonical_names(names), origin)
 
 
-def _decoded(root: Path, files: list[str], geometry: Geometry) -> Path:
-    """The cache of the files' pixels, made anew if a file was added, removed or changed."""
-    source = _short_hash((root.resolve(), geometry))
-    statuses = map(os.stat, (f"{root}/{file}" for file in files))
-    contents = _short_hash((files, [(status.st_size, status.st_mtime_ns) for status in statuses]))
-    path = cache_folder() / "images" / f"{source}-{contents}.npy"
-    if not path.exists():
-        for outdated in path.parent.glob(f"{source}-*.npy"):
-            outdated.unlink(missing_ok=True)
-        with replacing(path) as scratch:
-            _decode([root / file for file in files], geometry, scratch)
-    return path
+def read_table_parts(table: Table, classes: Sequence[str], geometry: Geometry) -> dict[str, ImageSet]:
+    """The table's labelled images, by their `split`. Without that column they are all "train"."""
+    parts: dict[str, list[Entry]] = {}
+    has_split = any(entry.split for entry in table.entries)
+    for entry in _labelled_once(table, ClassIndex(classes)):
+        if has_split and entry.split.lower() not in PART_NAMES:
+            raise OfuError(
+                f"{table.where(entry)}: the split must be train, val or test, not {entry.split!r}."
+            )
+        if not Path(entry.file).is_file():
+            raise OfuError(f"{table.where(entry)}: {entry.file} does not exist, or is not a file.")
+        parts.setdefault(PART_NAMES.get(entry.split.lower(), "train"), []).append(entry)
+    sets = {}
+    for part, entries in parts.items():
+        labels = torch.tensor(replace(table, entries=entries).labels(classes))
+        pixels, origin = decoded(table.path, part, [entry.file for entry in entries], geometry)
+        sets[part] = ImageSet.whole(pixels, labels, [entry.name for entry in entries], origin)
+    return sets
 
 
-def _decode(files: list[Path], geometry: Geometry, target: Path) -> None:
-    assert geometry.size is not None
-    shape = (len(files), geometry.channels, *geometry.size)
-    if np.prod(shape) > shutil.disk_usage(target.parent).free:
-        raise OfuError(
-            f"The decoded images need {np.prod(shape) / 2**30:.1f} GiB, more than is free in "
-            f"{target.parent}. Lower the image size, or point OFU_CACHE at a larger disk."
-        )
-    pixels = np.lib.format.open_memmap(target, "w+", np.uint8, shape)
-
-    def decode(start: int) -> None:
-        for i in range(start, min(start + 256, len(files))):
-            pixels[i] = read_image(files[i], geometry.channels, geometry.size, geometry.crop).numpy()
-
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(decode, range(0, len(files), 256)))
-    pixels.flush()
-
-
-def _short_hash(value: object) -> str:
-    return hashlib.blake2b(repr(value).encode(), digest_size=10).hexdigest()
+def _labelled_once(table: Table, index: ClassIndex) -> list[Entry]:
+    """An image listed twice could be trained on and then scored, so only its first row is kept."""
+    first: dict[str, Entry] = {}
+    for entry in (entry for entry in table.entries if entry.label):
+        other = first.setdefault(entry.file, entry)
+        if other is not entry and (
+            index.find(other.label) != index.find(entry.label)
+            or PART_NAMES.get(other.split.lower()) != PART_NAMES.get(entry.split.lower())
+        ):
+            raise OfuError(
+                f"{table.where(entry)}: {entry.name} is also on line {other.line}, "
+                "with another label or split."
+            )
+    if not first:
+        raise OfuError(f"{table.path} has no labels. Source data needs a label column.")
+    if left := len(table.entries) - len(first):
+        log.warning("Left out %d row(s) of %s that have no label or repeat an image.", left, table.path)
+    return list(first.values())

@@ -1,103 +1,124 @@
-"""Finding image files, and decoding them upright to 8-bit tensors."""
+"""Decoding images upright to 8-bit tensors of the shape that a model takes."""
 
-import os
-import re
-import unicodedata
-import warnings
-from collections.abc import Iterator
+import io
+import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from ofu.errors import OfuError
-from ofu.limits import MAX_FILE_PIXELS, check_limit
+from ofu.data.files import canonical, is_image, list_files, list_images
+from ofu.data.sets import Geometry
+from ofu.errors import OfuError, first_line
+from ofu.limits import MAX_FILE_PIXELS
 
-SUFFIXES = (
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-)
-_NUMBERS = re.compile(r"(\d+)")
+__all__ = [
+    "TooManyPixels",
+    "canonical",
+    "decode_image",
+    "fit",
+    "is_image",
+    "list_files",
+    "list_images",
+    "read_image",
+]
 
-
-def is_clutter(name: str) -> bool:
-    """Whether a file or folder was left by an operating system or an editor."""
-    return name.startswith(".") or name in {"__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini"}
-
-
-def canonical(name: str) -> str:
-    """One spelling for accented names, which macOS stores decomposed."""
-    return unicodedata.normalize("NFC", name)
-
-
-def natural_key(name: str) -> tuple[list[int | str], str]:
-    """Sorts `frame2` before `frame10`."""
-    parts: list[Any] = _NUMBERS.split(canonical(name).casefold())
-    parts[1::2] = map(int, parts[1::2])
-    return parts, name
+UPLOAD_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "PPM", "TIFF")
+"""What bytes may hold. Pillow knows more, and hands some of them to other programs."""
+SMALLEST_DRAFT = 256
+"""Reduced decoding leaves the shorter side at least this long. Smaller images decode quickly anyway."""
+_UPRIGHT = {
+    "2": Image.Transpose.FLIP_LEFT_RIGHT,
+    "3": Image.Transpose.ROTATE_180,
+    "4": Image.Transpose.FLIP_TOP_BOTTOM,
+    "5": Image.Transpose.TRANSPOSE,
+    "6": Image.Transpose.ROTATE_270,
+    "7": Image.Transpose.TRANSVERSE,
+    "8": Image.Transpose.ROTATE_90,
+}
 
 
-def list_images(folder: str | Path) -> list[str]:
-    return list(filter(is_image, list_files(folder)))
+class TooManyPixels(OfuError):
+    """An image was refused from its header, before any of it was decoded."""
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+def decode_image(
+    source: str | Path | bytes | Image.Image, geometry: Geometry, *, max_pixels: int = MAX_FILE_PIXELS
+) -> Tensor:
+    """Decode a file, a file's bytes or a Pillow image to uint8 (channels, height, width).
 
-
-def list_files(folder: str | Path) -> list[str]:
-    """The relative path of every file at or below `folder`, clutter aside, in natural order of names."""
-    if not Path(folder).is_dir():
-        raise OfuError(f"{folder} does not exist, or is not a folder.")
-    return list(_files_below(Path(folder), "", ()))
-
-
-def _files_below(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
-    """Strings, since making a Path of each name would take longer than all the rest."""
-    if (real := folder.resolve()) in above:  # A link back to an enclosing folder.
-        return
-    for entry in sorted(os.scandir(folder), key=lambda entry: natural_key(entry.name)):
-        if is_clutter(entry.name):
-            continue
-        if entry.is_dir():
-            yield from _files_below(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
-        else:
-            yield prefix + entry.name
+    Whatever is wrong with the image raises an OfuError. Several threads may call this at once.
+    """
+    what = f"the image {source}" if isinstance(source, str | Path) else "the image"
+    try:
+        if isinstance(source, Image.Image):
+            return fit(_eight_bits(_upright(source), what), geometry)
+        file, formats = (io.BytesIO(source), UPLOAD_FORMATS) if isinstance(source, bytes) else (source, None)
+        with Image.open(file, formats=formats) as image:
+            if image.width * image.height > max_pixels:
+                raise Image.DecompressionBombError
+            if geometry.fast_decode and geometry.size is not None:
+                # Twice what is needed, so that the usual filter still does the last of the scaling.
+                side = max(SMALLEST_DRAFT, math.ceil(2 * max(geometry.size) / geometry.crop))
+                image.draft(None, (side, side))
+            return fit(_eight_bits(_upright(image), what), geometry)
+    except OfuError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise TooManyPixels(f"The pixel count of {what} is past the limit of {max_pixels:,}.") from None
+    except UnidentifiedImageError as error:
+        raise OfuError(f"Cannot read {what}: it is damaged, or of no known image type.") from error
+    except Exception as error:  # Each of Pillow's decoders has its own errors for a damaged file.
+        raise OfuError(f"Cannot read {what}: {first_line(error)}") from error
 
 
 def read_image(
     path: str | Path, channels: int = 3, size: tuple[int, int] | None = None, crop: float = 1.0
 ) -> Tensor:
-    """Decode a file to uint8 (channels, height, width). See `fit` for `size` and `crop`."""
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
-            check_limit(f"The pixel count of {path}", file.width * file.height, MAX_FILE_PIXELS)
-            image = ImageOps.exif_transpose(file)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise OfuError(f"Cannot read the image {path}: {error}") from error
+    """`decode_image`, with the geometry spelt out."""
+    return decode_image(path, Geometry(size, channels, crop))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the tags back, which fails if any of them has the wrong type."""
+    image.load()  # Loading turns a TIFF, and drops its tag.
+    turn = _UPRIGHT.get(str(image.getexif().get(ExifTags.Base.Orientation)))
+    return image if turn is None else image.transpose(turn)
+
+
+def _eight_bits(image: Image.Image, what: str) -> Image.Image:
     if image.mode == "F":
-        raise OfuError(f"{path} has floating-point pixels of unknown range. Save it with 8 or 16 bits.")
+        raise OfuError(
+            f"Cannot read {what}: it has floating-point pixels of unknown range. Save it with 8 or 16 bits."
+        )
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey at 255.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    return fit(image, channels, size, crop)
+        return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    return image.convert("RGB") if image.mode == "LAB" else image  # Pillow has no way from LAB to grey.
 
 
-def fit(image: Image.Image, channels: int, size: tuple[int, int] | None, crop: float = 1.0) -> Tensor:
-    """Scale the central `crop` share of the image to cover `size` (height, width), and trim the rest."""
-    image = image.convert("L" if channels == 1 else "RGB")
-    if size is not None:
-        image = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR, bleed=(1 - crop) / 2)
+def fit(image: Image.Image, geometry: Geometry) -> Tensor:
+    """Scale the central `crop` share of the image to cover the size, and trim the rest."""
+    mode = "L" if geometry.channels == 1 else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
+    if geometry.size is not None:
+        image = _resized(image, geometry.size, geometry)
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+def _resized(image: Image.Image, size: tuple[int, int], geometry: Geometry) -> Image.Image:
+    (height, width), resample = size, Image.Resampling[geometry.interpolation.upper()]
+    if geometry.resize == "fit":
+        return ImageOps.fit(image, (width, height), resample, bleed=(1 - geometry.crop) / 2)
+    wide, high = (int(side / geometry.crop + 1e-6) for side in (width, height))
+    if geometry.resize == "center":
+        if image.width * high > image.height * wide:
+            wide = high * image.width // image.height
+        else:
+            high = wide * image.height // image.width
+    left, top = round((wide - width) / 2), round((high - height) / 2)
+    # Only the part that is kept is computed, so a long thin image takes no more memory than another.
+    across, down = image.width / wide, image.height / high
+    right, bottom = min(image.width, (left + width) * across), min(image.height, (top + height) * down)
+    return image.resize((width, height), resample, (left * across, top * down, right, bottom))

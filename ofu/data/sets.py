@@ -1,7 +1,7 @@
 """Labelled images as 8-bit tensors, and how they become a model's input."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,12 @@ class Geometry:
     size: tuple[int, int] | None = None
     channels: int = 3
     crop: float = 1.0
+    resize: str = "fit"
+    """`fit` crops and scales in one step. `center` scales the shorter side to size / crop and then cuts out
+    the middle, as torchvision, timm and Hugging Face do. `squash` does that without keeping the shape."""
+    interpolation: str = "bilinear"
+    fast_decode: bool = field(default=True, compare=False)
+    """Whether a JPEG far larger than `size` is decoded at a reduced size, which changes pixels slightly."""
 
     @classmethod
     def of(cls, size: int | Sequence[int] | None, channels: int = 3, crop: float = 1.0) -> "Geometry":

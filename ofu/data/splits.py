@@ -40,6 +40,10 @@ def stratified(labels: Tensor, share: float, draw: torch.Generator) -> Tensor:
 def split(corpus: Corpus, seed: int = 0, record: Mapping[str, list[str]] | None = None) -> Splits:
     """Hold out from the training part whichever of the test and validation sets the corpus lacks."""
     parts = dict(corpus.parts)
+    if "train" not in parts:
+        raise OfuError(
+            f"The data has {' and '.join(parts)} images, but no train folder or split to train on."
+        )
     for part in ("test", "val"):
         if part in parts:
             continue
@@ -62,7 +66,8 @@ def split_for_outside_model(corpus: Corpus, need_test: bool) -> Splits:
     if need_test and test is val:
         even = torch.arange(len(val)) % 2 == 0
         val, test = val.subset(even), val.subset(~even)
-    return Splits(corpus.classes, corpus.geometry, parts["train"] if len(parts) > 1 else val, val, test)
+    train = parts.get("train", val) if len(parts) > 1 else val
+    return Splits(corpus.classes, corpus.geometry, train, val, test)
 
 
 def check_every_class(images: ImageSet, classes: list[str], part: str) -> None:
