@@ -1,0 +1,42 @@
+"""Junk frames: the blank pictures and the static that a faulty camera sends."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+SIDE = 16
+LEAST_CORRELATION = 0.2
+"""Between neighbouring cells of a 16 × 16 thumbnail. In static it is 0, give or take 0.05."""
+
+
+def is_image(x: Tensor) -> bool:
+    """Whether a batch is (N, C, H, W), with enough pixels to have a spectrum."""
+    return x.ndim == 4 and x.shape[1] <= 16 and min(x.shape[2:]) >= 8
+
+
+def thumbnails(x: Tensor, side: int) -> Tensor:
+    """(N, h, w): the mean over the channels, shrunk to at most `side` cells each way."""
+    x, size = x.float(), [min(side, length) for length in x.shape[2:]]
+    return (x if list(x.shape[2:]) == size else F.adaptive_avg_pool2d(x, size)).mean(1)
+
+
+def blank_and_static(grey: Tensor) -> Tensor:
+    """(2, N): which thumbnails are of one shade, and which are white noise, as a dark sensor gives too."""
+    grey = thumbnails(grey[:, None], SIDE)
+    variance, mean = torch.var_mean(grey, (1, 2))
+    blank = variance <= 1e-10 * mean.square()
+    roughness = grey.diff(dim=1).square().mean((1, 2)) + grey.diff(dim=2).square().mean((1, 2))
+    # A smaller picture has too few cells to tell a texture from noise.
+    static = (roughness > 4 * (1 - LEAST_CORRELATION) * variance) & (min(grey.shape[1:]) == SIDE)
+    return torch.stack([blank, static])
+
+
+def junk_rows(x: Tensor) -> Tensor:
+    """(N,) bool: the images that are blank or static, at any scale. No row of other inputs is junk.
+
+    Some real pictures look like this too, such as open sea from a satellite. A caller that has source images
+    should rely on the answer only if it is rare among them.
+    """
+    if not is_image(x):
+        return torch.zeros(len(x), dtype=torch.bool, device=x.device)
+    return blank_and_static(thumbnails(x, SIDE)).any(0)
