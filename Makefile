@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test quick lint docs bench
 
 install: .venv/base
 
@@ -10,8 +11,16 @@ demo: $(DEMO)/model/model.ckpt
 	$(BIN)/python adapt.py experiment=demo ckpt=$<
 	$(BIN)/ofu-report $(DEMO)/streams --out $(DEMO)/report.html
 
-test: lint
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+test: lint docs
+	$(PYTEST)
+	$(PYTEST) -p simulated_cuda -m gpu
+
+quick: .venv/dev
+	$(BIN)/ruff check .
+	$(PYTEST) -m 'not slow'
+
+docs: .venv/dev
+	$(BIN)/mkdocs build --strict
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -9,11 +9,11 @@ from typing import Any
 from ofu.cli.config.model_options import architecture_in, load_given_weights
 from ofu.cli.program import Config
 from ofu.data.catalog import load_corpus
-from ofu.data.classes import distinct
 from ofu.data.folder import class_names, usual_size
 from ofu.data.sets import Geometry
 from ofu.data.splits import Splits, split, split_for_outside_model
 from ofu.errors import OfuError, check_number
+from ofu.inputs.classes import distinct
 from ofu.limits import MAX_CLASSES, check_limit
 from ofu.nn.normalise import Normalisation
 from ofu.seeding import seeded

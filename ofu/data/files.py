@@ -3,13 +3,13 @@
 import logging
 import os
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ofu.errors import OfuError
+from ofu.inputs.classes import canonical
 
 log = logging.getLogger(__name__)
 SUFFIXES = (
@@ -36,11 +36,6 @@ def is_clutter(name: str) -> bool:
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
-
-
-def canonical(name: str) -> str:
-    """One spelling for accented names, which macOS stores decomposed."""
-    return unicodedata.normalize("NFC", name)
 
 
 def canonical_names(files: Sequence[str]) -> list[str]:

@@ -12,10 +12,10 @@ from PIL import Image
 
 from ofu import OfuError, OfuWarning
 from ofu.data.catalog import load_corpus
-from ofu.data.classes import ClassIndex, distinct
 from ofu.data.sets import Geometry
 from ofu.data.splits import split
 from ofu.data.table import read_rows, read_table
+from ofu.inputs.classes import ClassIndex, distinct
 
 CLASSES = ["big cat", "café", "dog"]
 NAMES = ["img/a 1.png", "img/é.png", "img/c,d.png"]

@@ -1,15 +1,20 @@
 """Class names, and the labels that people write for them. Nothing here imports torch."""
 
 import re
+import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ofu.data.files import canonical
 from ofu.errors import OfuError, OfuWarning, did_you_mean
 
 _WHOLE = re.compile(r"([0-9]{1,18})([.,]0+)?")
+
+
+def canonical(name: str) -> str:
+    """One spelling for accented names, which macOS stores decomposed."""
+    return unicodedata.normalize("NFC", name)
 
 
 def whole_number(label: str) -> int | None:
@@ -81,5 +86,5 @@ class ClassIndex:
 def _wordnet_ids(classes: Sequence[str]) -> dict[str, int]:
     if len(classes) != 1000 or not (classes[0].startswith("tench") and classes[-1].startswith("toilet")):
         return {}
-    ids = (Path(__file__).with_name("bundled") / "imagenet_ids.txt").read_text().split()
+    ids = Path(__file__).with_name("imagenet_ids.txt").read_text().split()
     return {name: k for k, name in enumerate(ids)}
