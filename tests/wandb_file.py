@@ -35,6 +35,7 @@ class OfflineRun:
     def __init__(self, path):
         self.folder = path.parent
         self.history, self.summary, self.config, self.artifacts, self.axes = [], {}, {}, [], {}
+        self.alerts = []
         for record in records(path):
             match record.WhichOneof("record_type"):
                 case "run":
@@ -50,6 +51,8 @@ class OfflineRun:
                     self.axes[record.metric.name or record.metric.glob_name] = record.metric.step_metric
                 case "artifact":
                     self.artifacts.append(record.artifact)
+                case "alert":
+                    self.alerts.append(record.alert)
                 case "exit":
                     self.exit_code = record.exit.exit_code
 

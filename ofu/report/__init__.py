@@ -1,4 +1,4 @@
-"""Reading finished runs, comparing them, and drawing the report."""
+"""Reading runs, comparing them, and drawing the report."""
 
 from ofu.report.groups import group_runs
 from ofu.report.page import write_report

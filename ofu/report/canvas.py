@@ -1,7 +1,7 @@
 """An SVG drawing with axes and a legend. All its style is in attributes, so it can be saved on its own."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -19,6 +19,8 @@ MARGIN = 14
 class Pen(NamedTuple):
     colour: str
     dash: str | None = None
+    thickness: float | None = None
+    """Of its sample in a legend, where that differs from the others'."""
 
 
 class Axis(NamedTuple):
@@ -92,7 +94,8 @@ class Canvas:
                 x, self.bottom = MARGIN, self.bottom + 18
             y = self.bottom + 8
             path = f"M{x:g} {y:g}h18"
-            self.add("path", d=path, stroke=pen.colour, stroke_width=thickness, stroke_dasharray=pen.dash)
+            width = pen.thickness or thickness
+            self.add("path", d=path, stroke=pen.colour, stroke_width=width, stroke_dasharray=pen.dash)
             self.text(label, x + 23, y + 4, letters, fill=INK)
             x += room
         self.bottom += 26
@@ -130,13 +133,19 @@ class Plot:
         across, up = self.x.share(x), self.y.share(y)
         return self.left + across * (self.right - self.left), self.bottom - up * (self.bottom - self.top)
 
-    def label_x(self, name: str) -> None:
+    def label_x(self, name: str, beneath: Callable[[float], str] | None = None) -> None:
+        """`beneath` gives a second line for each tick."""
         for mark in self.x.ticks:
             x = self.at(mark, self.y.low)[0]
             self.canvas.add("path", d=f"M{x:.1f} {self.bottom:g}v4", stroke=PALE)
             self.canvas.text(tick_text(mark), x, self.bottom + 17, text_anchor="middle")
-        self.canvas.text(name, (self.left + self.right) / 2, self.bottom + 35, text_anchor="middle")
-        self.canvas.bottom = self.bottom + 40
+            if beneath:
+                middle = min(x, self.canvas.width - 36)
+                self.canvas.text(
+                    beneath(mark), middle, self.bottom + 31, text_anchor="middle", font_size=10.5
+                )
+        self.canvas.bottom = self.bottom + (55 if beneath else 40)
+        self.canvas.text(name, (self.left + self.right) / 2, self.canvas.bottom - 5, text_anchor="middle")
 
     def label_y(self, name: str, top: float | None = None) -> None:
         middle = ((self.top if top is None else top) + self.bottom) / 2

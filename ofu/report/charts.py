@@ -19,10 +19,11 @@ from ofu.report.canvas import (
     logarithmic,
     tick_text,
 )
+from ofu.report.timeline import Timeline
 
 HALF, FULL, LEFT, RIGHT = 560, 1136, 68, 24
 BLUE, RED = (31, 111, 208), (214, 69, 50)
-TIME = "Batches"
+ALARM = Pen("#c23b28", "4 3", 1.2)
 
 
 class Line(NamedTuple):
@@ -30,6 +31,14 @@ class Line(NamedTuple):
     x: np.ndarray
     y: np.ndarray
     pen: Pen
+
+
+class Band(NamedTuple):
+    label: str
+    x: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    colour: str
 
 
 class Dot(NamedTuple):
@@ -40,22 +49,39 @@ class Dot(NamedTuple):
     pen: Pen
 
 
-def _time(steps: int, ticks: int = 7) -> Axis:
-    return linear([0, steps], ticks, whole=True, tight=True)
+def _time(timeline: Timeline, ticks: int = 7) -> Axis:
+    ticks -= 2 * timeline.has_clock  # A time of day takes more room than a number.
+    return linear([timeline.start, timeline.end], ticks, whole=True, tight=True)
+
+
+def _label_time(plot: Plot, timeline: Timeline) -> None:
+    plot.label_x(timeline.name, timeline.clock_text if timeline.has_clock else None)
 
 
 def lines(
     title: str,
     y_name: str,
-    steps: int,
+    timeline: Timeline,
     curves: Sequence[Line],
     zero: bool = True,
     stretches: Sequence[tuple[str, float, float]] = (),
+    band: Band | None = None,
+    alarms: Sequence[tuple[str, float]] = (),
+    wide: bool = False,
 ) -> Element:
-    """`stretches` are named parts of the stream, each with its start and end. They make the chart wide."""
-    canvas = Canvas(title, FULL if stretches else HALF)
-    canvas.legend((curve.label, curve.pen) for curve in curves)
-    y = linear([*(curve.y for curve in curves), *([0] if zero else [])], 6)
+    """`stretches` are named parts of the stream, each with its start and end. They make the chart wide.
+
+    `band` is shaded behind the curves, and each of `alarms` is a named moment.
+    """
+    wide, steps = wide or bool(stretches), timeline.end
+    bands = [band] if band and np.isfinite(band.low + band.high).any() else []
+    alarms = [(name, at) for name, at in alarms if timeline.start <= at <= steps]
+    canvas = Canvas(title, FULL if wide else HALF)
+    key = [(curve.label, curve.pen) for curve in curves]
+    key += [(each.label, Pen(each.colour, thickness=10)) for each in bands]
+    canvas.legend([*key, ("alert", ALARM)] if alarms else key)
+    heights = [*(curve.y for curve in curves), *((each.low, each.high) for each in bands)]
+    y = linear([*heights, 0 if zero else np.nan], 6)
     inset = max(LEFT, 38 + LETTER * max(len(tick_text(mark)) for mark in y.ticks))
     height, span = 220, canvas.width - inset - RIGHT
     for i, (name, start, end) in enumerate(stretches):
@@ -67,19 +93,25 @@ def lines(
                 place = left + width / 2, canvas.bottom + 13 + 12 * row
                 canvas.text(word, *place, letters, text_anchor="middle", font_size=10.5, fill=INK)
     canvas.bottom += 32 if stretches else 0
-    plot = Plot(canvas, _time(steps, 10 if stretches else 7), y, height, inset, canvas.width - RIGHT)
+    plot = Plot(canvas, _time(timeline, 10 if wide else 7), y, height, inset, canvas.width - RIGHT)
+    for each in bands:
+        plot.area(each.x, each.low, each.high, each.colour, each.label)
+    for name, at in alarms:
+        plot.line(np.full(2, at), np.array([y.low, y.high]), ALARM, name, thickness=1.2)
     for curve in reversed(curves):
         plot.line(curve.x, curve.y, curve.pen, curve.label)
     plot.label_y(y_name)
-    plot.label_x(TIME)
+    _label_time(plot, timeline)
     return canvas.svg()
 
 
-def stack(title: str, y_name: str, at: np.ndarray, bands: Sequence[tuple[str, np.ndarray, Pen]]) -> Element:
+def stack(
+    title: str, y_name: str, timeline: Timeline, at: np.ndarray, bands: Sequence[tuple[str, np.ndarray, Pen]]
+) -> Element:
     """Percentages that add up to 100 in each window between `at`."""
     canvas = Canvas(title, FULL)
     canvas.legend(((label, pen) for label, _, pen in bands), thickness=10)
-    plot = Plot(canvas, _time(int(at[-1]), 10), linear([0, 100]), 240, LEFT, FULL - RIGHT)
+    plot = Plot(canvas, _time(timeline, 10), linear([0, 100]), 240, LEFT, FULL - RIGHT)
     x = at.repeat(2)[1:-1]
     low = np.zeros(len(x))
     for label, shares, pen in bands:
@@ -87,11 +119,13 @@ def stack(title: str, y_name: str, at: np.ndarray, bands: Sequence[tuple[str, np
         plot.area(x, low, high, pen.colour, label)
         low = high
     plot.label_y(y_name)
-    plot.label_x(TIME)
+    _label_time(plot, timeline)
     return canvas.svg()
 
 
-def strips(title: str, y_name: str, steps: int, columns: Sequence[tuple[Line, Sequence[Line]]]) -> Element:
+def strips(
+    title: str, y_name: str, timeline: Timeline, columns: Sequence[tuple[Line, Sequence[Line]]]
+) -> Element:
     """A column is a shaded truth and the lines to hold against it, each in a strip of its own."""
     canvas = Canvas(title, FULL)
     canvas.legend([("true share", Pen(PALE))], thickness=10)
@@ -105,11 +139,11 @@ def strips(title: str, y_name: str, steps: int, columns: Sequence[tuple[Line, Se
             name = f"{line.label}: {truth.label}"
             canvas.text(name, left, canvas.bottom + 8, int((right - left) / LETTER), fill=INK)
             canvas.bottom += 16
-            plot = Plot(canvas, _time(steps, 12 // len(columns)), y, height, left, right)
+            plot = Plot(canvas, _time(timeline, 12 // len(columns)), y, height, left, right)
             plot.area(truth.x, np.zeros(len(truth.x)), truth.y, truth.pen.colour, "true share")
             plot.line(line.x, line.y.clip(0, 100), line.pen, line.label, thickness=1.4)
             canvas.bottom = plot.bottom + 14
-        plot.label_x(TIME)
+        _label_time(plot, timeline)
     plot.label_y(y_name, top)
     return canvas.svg()
 

@@ -42,6 +42,15 @@ def window_error(run: Run, column: str, at: np.ndarray) -> np.ndarray:
     return ratio(*map(np.diff, totals(run, column, at)))
 
 
+def recent_accuracy(run: Run, at: np.ndarray, window: int) -> np.ndarray:
+    """Over the labelled images among the last `window`, at each of `at`."""
+    done, samples = (np.r_[0, column] for column in (run.metrics["step"] + 1, run.metrics["samples"]))
+    known = np.isfinite(samples)
+    starts = np.interp(np.interp(at, done[known], samples[known]) - window, samples[known], done[known])
+    mistakes, images = np.subtract(totals(run, "error", at), totals(run, "error", starts))
+    return 1 - ratio(mistakes, images)
+
+
 def mean_of(curves: Sequence[np.ndarray]) -> np.ndarray:
     """The mean of the curves that have a value at each point."""
     return ratio(np.nansum(curves, 0), np.isfinite(curves).sum(0))

@@ -13,6 +13,7 @@ from ofu.report.charts import Dot, Line
 from ofu.report.groups import Group, Variant, spread
 from ofu.report.markup import counted
 from ofu.report.runs import Run
+from ofu.report.timeline import Timeline
 
 FROZEN, FROZEN_PEN, ORACLE_PEN = "frozen model", Pen("#8a94a3", "6 3"), Pen(INK, "2 3")
 WINDOWS, POINTS = 30, 200
@@ -39,6 +40,7 @@ class Comparison:
 
     def __init__(self, group: Group) -> None:
         self.group, self.steps, self.oracle = group, group.runs[0].steps, group.oracle
+        self.timeline = Timeline(self.steps)
         self.methods = [v for v in group.variants if not v.is_frozen and v is not self.oracle]
         self.drawn = [(v, Pen(colour)) for v, colour in zip(self._best_by_name(), COLOURS, strict=False)]
         if self.oracle:
@@ -74,7 +76,7 @@ class Comparison:
         )
         if found:
             stretches = curves.stretches(self.group.runs[0])
-            svg = charts.lines("Error over time", "Error, %", self.steps, found, stretches=stretches)
+            svg = charts.lines("Error over time", "Error, %", self.timeline, found, stretches=stretches)
             size = counted(round(self.steps / (len(at) - 1)), "batch")
             yield Figure("error", svg, f"In windows of about {size}; the mean over seeds.")
 
@@ -83,7 +85,7 @@ class Comparison:
         at = at[at >= max(1, self.steps / 20)]  # The first few batches would set the scale.
         found = self._lines(at, lambda run, column: 100 * curves.ratio(*curves.totals(run, column, at)))
         if found:
-            svg = charts.lines("Error so far", "Error since the start, %", self.steps, found, zero=False)
+            svg = charts.lines("Error so far", "Error since the start, %", self.timeline, found, zero=False)
             yield Figure("running-error", svg, "Each line ends at the table's figure.")
 
     def regret(self) -> Iterator[Figure]:
@@ -99,11 +101,11 @@ class Comparison:
             return
         if self.oracle:
             title = "Regret against the oracle"
-            caption = f"Mistakes beyond those of {self.oracle.label}, which is told the true marginal."
+            caption = f"Mistakes beyond those of {self.oracle.label}, which is told the true class mix."
         else:
             title = "Mistakes against the frozen model"
             caption = "Below zero is better. On a simulated stream, add method=oracle to see regret."
-        yield Figure("regret", charts.lines(title, "Extra mistakes so far", self.steps, found), caption)
+        yield Figure("regret", charts.lines(title, "Extra mistakes so far", self.timeline, found), caption)
 
     def cost(self) -> Iterator[Figure]:
         points = []
@@ -142,7 +144,7 @@ class Comparison:
                 columns.append((_share(first.classes[k], first, f"true_prior/{k}", Pen(PALE)), estimates))
         if columns:
             svg = charts.strips(
-                "Estimated against true class share", "Share of the stream, %", self.steps, columns
+                "Estimated against true class share", "Share of the stream, %", self.timeline, columns
             )
             count = sum(name.startswith("true_prior/") for name in first.metrics)
             among = f", of the first {count}, which are logged" if count < len(first.classes) else ""

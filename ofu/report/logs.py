@@ -23,6 +23,22 @@ class Prediction(NamedTuple):
     label: int
 
 
+class AlertRow(NamedTuple):
+    step: int
+    time: float
+    kind: str
+    message: str
+    stream: str = ""
+
+
+class ReviewRow(NamedTuple):
+    sample: str
+    prediction: str
+    confidence: float
+    key: str
+    """What its thumbnail is filed under: the sample, as the cell was written."""
+
+
 def _lines(path: Path) -> Iterator[str]:
     with suppress(OSError):
         with path.open("rb") as file:
@@ -42,6 +58,20 @@ def _table(heading: str, lines: Iterator[str]) -> tuple[list[str], Iterator[list
     rows = readable()
     names = next(rows, [])
     return names, (row for row in rows if len(row) == len(names))
+
+
+def _records(path: Path, *needed: str) -> Iterator[dict[str, str]]:
+    """Each whole row by column name; none if the file lacks a needed column."""
+    lines = _lines(path)
+    names, rows = _table(next(lines, ""), lines)
+    names = [name.strip().casefold() for name in names]
+    if set(needed) <= set(names):
+        yield from (dict(zip(names, cells, strict=True)) for cells in rows)
+
+
+def _text(cell: str) -> str:
+    """Without the apostrophe that keeps a spreadsheet from running the cell as a formula."""
+    return cell[1:] if cell.startswith("'") and cell[1:].lstrip().startswith(tuple("=+-@")) else cell
 
 
 def _number(text: str) -> float:
@@ -74,14 +104,25 @@ def read_metrics(path: Path, most: int | None = None) -> Columns:
 def read_predictions(path: Path, classes: Sequence[str]) -> Iterator[Prediction]:
     # A name that looks like a formula is written after an apostrophe, which a spreadsheet may drop.
     index = {f"{mark}{name}": k for mark in ("'", "") for k, name in enumerate(classes)}
-    lines = _lines(path)
-    names, rows = _table(next(lines, ""), lines)
-    if not {"step", "sample", "prediction", "confidence"} <= set(names):
-        return
-    for row in (dict(zip(names, cells, strict=True)) for cells in rows):
+    for row in _records(path, "step", "sample", "prediction", "confidence"):
         if (step := _number(row["step"])) >= 0:
-            sample = row["sample"]
-            if sample.startswith("'") and sample[1:].lstrip().startswith(tuple("=+-@")):
-                sample = sample[1:]
+            sample = _text(row["sample"])
             predicted, label = (index.get(row.get(key, ""), -1) for key in ("prediction", "label"))
             yield Prediction(int(step), sample, predicted, _number(row["confidence"]), label)
+
+
+def read_alerts(path: Path) -> list[AlertRow]:
+    return [
+        AlertRow(int(step), _number(row["time"]), row["kind"], _text(row["message"]), _text(row["stream"]))
+        for row in _records(path, "step", "time", "stream", "kind", "message")
+        if (step := _number(row["step"])) >= 0
+    ]
+
+
+def read_review(path: Path) -> list[ReviewRow]:
+    """The rows whose label has not been filled in."""
+    return [
+        ReviewRow(_text(row["sample"]), _text(row["prediction"]), _number(row["confidence"]), row["sample"])
+        for row in _records(path, "sample", "prediction", "confidence")
+        if row["sample"] and not row.get("label", "").strip()
+    ]

@@ -1,7 +1,9 @@
 """HTML and SVG as element trees. Text is escaped when the tree is written, so no name can become markup."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 Child = Element | str | None
@@ -42,6 +44,26 @@ def notices(lines: Sequence[str]) -> Element | None:
 
 def folded(heading: str, *content: Child, unfolded: bool = False) -> Element:
     return tag("details", tag("summary", heading), *content, open="" if unfolded else None)
+
+
+class Tile(NamedTuple):
+    name: str
+    value: str | None
+    """None leaves the tile out."""
+    alarm: bool = False
+
+
+def tiles(entries: Iterable[Tile]) -> Element:
+    boxes = (
+        tag("div", tag("b", value), name, class_="alarm" if alarm else None)
+        for name, value, alarm in entries
+        if value is not None
+    )
+    return tag("div", *boxes, class_="tiles")
+
+
+def percent(fraction: float | None, digits: int = 1) -> str | None:
+    return f"{fraction:.{digits}%}" if fraction is not None and math.isfinite(fraction) else None
 
 
 def counted(count: float, noun: str) -> str:

@@ -1,53 +1,54 @@
-"""The report: one HTML file that runs no script and fetches nothing."""
+"""The report on runs of adapt.py."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from importlib.resources import files
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from ofu.errors import OfuError, check_choice
-from ofu.report import charts, tables
+from ofu.report import tables
 from ofu.report.canvas import COLOURS
-from ofu.report.figures import Comparison, Figure
+from ofu.report.document import Figures, document
+from ofu.report.figures import Comparison
 from ofu.report.groups import Group, group_runs, shown
 from ofu.report.markup import Child, counted, folded, note, notices, table, tag
+from ofu.report.monitoring import stream_table
 from ofu.report.runs import Problem, Run, find_runs
+from ofu.report.served import ServedPage, ServedStream, read_status, stream_folders
+from ofu.report.verdict import verdict
 from ofu.report.watch import Watch
 from ofu.storage import replacing
 
 OPEN_GROUPS = 4
 """With more protocols than this, their figures start folded."""
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 class Page:
-    """`figures` holds each drawing by the name that is printed under it."""
+    """A run in progress has a section of its own, and is never averaged or ranked with others."""
 
-    def __init__(self, title: str, runs: Sequence[Run], problems: Sequence[Problem]) -> None:
-        self.groups = group_runs(runs)
-        self.figures: dict[str, Element] = {}
+    def __init__(
+        self, title: str, runs: Sequence[Run], problems: Sequence[Problem], opening: Element | None = None
+    ) -> None:
+        finished, going = [run for run in runs if run.finished], [run for run in runs if not run.finished]
+        self.groups = group_runs(finished)
+        self.sections = [*self.groups, *(group for run in going for group in group_runs([run]))]
+        self.figures = Figures()
         paths = [run.path for run in runs] + [problem.path for problem in problems]
         self.root = Path(os.path.commonpath([path.absolute().parent for path in paths]))
-        counts = f"{counted(len(runs), 'finished run')} under {counted(len(self.groups), 'protocol')}"
-        head = tag(
-            "head",
-            tag("meta", charset="utf-8"),
-            tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-            tag("meta", http_equiv="Content-Security-Policy", content=POLICY),
-            tag("link", rel="icon", href="data:,"),
-            tag("title", f"ofu report: {title}"),
-            tag("style", files(__package__).joinpath("style.css").read_text(encoding="utf-8")),
-        )
-        body = tag(
-            "body",
-            tag("header", note("ofu report"), tag("h1", title), note(counts)),
+        protocols = counted(len(self.groups), "protocol")
+        counts = {
+            f"{counted(len(finished), 'finished run')} under {protocols}": finished,
+            f"{counted(len(going), 'run')} in progress": going,
+        }
+        self.text = document(
+            title,
+            " · ".join(text for text, members in counts.items() if members),
+            opening,
             self._problems(problems),
             self._across(),
-            *(self._group(number, group) for number, group in enumerate(self.groups, 1)),
+            *(self._group(number, group) for number, group in enumerate(self.sections, 1)),
             note("To save a figure as SVG: ", tag("code", "ofu-report DIR --figure NAME"), "."),
         )
-        self.html = tag("html", head, body, lang="en")
 
     def _where(self, path: Path) -> str:
         return str(path.absolute().relative_to(self.root))
@@ -60,7 +61,7 @@ class Page:
         return tag("section", heading, table(["Folder", "Why"], rows, "words"), class_="trouble")
 
     def _across(self) -> Element | None:
-        if len(self.groups) == 1:
+        if len(self.groups) < 2:
             return None
         overview = tables.overview(self.groups)
         return tag(
@@ -73,39 +74,33 @@ class Page:
             tables.differences(self.groups),
         )
 
-    def _grid(self, figures: Iterable[Figure], prefix: str) -> Element:
-        boxes = []
-        for name, svg, caption in figures:
-            self.figures[prefix + name] = svg
-            text = tag("figcaption", caption, " ", tag("code", prefix + name))
-            boxes.append(
-                tag("figure", svg, text, class_="wide" if svg.get("width") == str(charts.FULL) else None)
-            )
-        return tag("div", *boxes, class_="grid")
-
     def _group(self, number: int, group: Group) -> Element:
-        alone, first = len(self.groups) == 1, group.runs[0]
+        alone, first = len(self.sections) == 1, group.runs[0]
         prefix, protocol = "" if alone else f"{number}-", group.protocol
+        partly = f", {first.labelled:,} of them labelled," if 0 < first.labelled < first.samples else ""
         facts = (
-            f"{counted(first.samples, 'image')} in {counted(first.steps, 'batch')} · "
+            f"{counted(first.samples, 'image')}{partly} in {counted(first.steps, 'batch')} · "
             f"{counted(len(first.classes), 'class')} · {'' if protocol['labels'] else 'no labels · '}"
             f"{first.model} · {protocol['device']}, {protocol['precision']}"
         )
-        content: list[Child] = []
+        single = len(group.runs) == 1 and (alone or not protocol["labels"] or not first.finished)
+        watch = Watch(first) if single else None
+        content: list[Child] = [note(f"Method: {first.name}"), *self._now(watch, prefix)] if watch else []
         if protocol["labels"]:
+            content += [tag("h3", "Against the stream's labels") if watch else None]
             content += self._compared(Comparison(group), prefix)
         elif len(group.runs) > 1:
             content.append(tables.unlabelled_results(group))
-        if len(group.runs) == 1 and (alone or not protocol["labels"]):
-            content += [
-                tag("h3", "Without the labels") if protocol["labels"] else note(f"Method: {first.name}")
-            ]
-            content += self._watched(first, prefix)
+        if watch:
+            content += [tag("h3", "The stream over time"), *self._history(watch, prefix)]
         elif "stream.path" in protocol:
             for i, variant in enumerate(group.variants, 1):
                 run = variant.runs[0]
                 heading = f"Without labels: {variant.label}, seed {run.seed}"
-                content.append(folded(heading, *self._watched(run, f"{prefix}method-{i}-"), unfolded=i == 1))
+                watch, own = Watch(run), f"{prefix}method-{i}-"
+                content.append(
+                    folded(heading, *self._now(watch, own), *self._history(watch, own), unfolded=i == 1)
+                )
         return tag(
             "section",
             tag("h2", group.title if alone else f"{number}. {group.title}"),
@@ -120,23 +115,37 @@ class Page:
         yield tables.results(comparison)
         yield note(
             "Mean ± standard deviation over seeds. The difference from the frozen model is taken seed by "
-            "seed, on the same images; below zero is better. Marginal distance is the mean total variation "
-            "between the estimated and the true class mix."
+            "seed, on the same images; below zero is better. The class mix error is the mean total "
+            "variation between the estimated and the true class mix."
         )
         kinds = ("error", "corruptions", "regret", "running_error", "cost", "marginal")
         figures = [figure for kind in kinds for figure in getattr(comparison, kind)()]
         confusions, many = list(comparison.confusions()), len(comparison.methods) > len(COLOURS)
         parts = [
             note(f"Curves and matrices show the {len(COLOURS)} best methods.") if many else None,
-            self._grid([*figures, *confusions[:2]], prefix),
-            folded("More confusion matrices", self._grid(confusions[2:], prefix)) if confusions[2:] else None,
+            self.figures.grid([*figures, *confusions[:2]], prefix),
+            folded("More confusion matrices", self.figures.grid(confusions[2:], prefix))
+            if confusions[2:]
+            else None,
         ]
         yield from parts if len(self.groups) <= OPEN_GROUPS else [folded("Figures", *parts)]
 
-    def _watched(self, run: Run, prefix: str) -> list[Child]:
-        watch = Watch(run)
-        figures = self._grid(watch.figures(), prefix)
-        return [watch.tiles(), notices(watch.findings()), watch.skipped(), figures, watch.tables()]
+    def _now(self, watch: Watch, prefix: str) -> list[Child]:
+        """What an operator asks first: is it helping, is anything wrong, and what should be labelled?"""
+        monitoring = watch.monitoring
+        return [
+            watch.period(),
+            self.figures.grid([monitoring.accuracy()], prefix),
+            watch.tiles(),
+            monitoring.alert_table(),
+            notices(watch.findings()),
+            watch.skipped(),
+            stream_table(watch.run.streams) if watch.run.streams else None,
+            monitoring.review_queue("Fill in the label column of review.csv, and hand it back as labels=."),
+        ]
+
+    def _history(self, watch: Watch, prefix: str) -> list[Child]:
+        return [self.figures.grid(watch.figures(), prefix), watch.tables()]
 
     def _appendix(self, group: Group) -> Element:
         runs = (
@@ -162,17 +171,31 @@ def write_report(folders: Sequence[str | Path], out: str | Path, figure: str | N
     out, suffixes = Path(out).expanduser(), (".svg",) if figure else (".html", ".htm")
     if out.suffix.lower() not in suffixes:
         raise OfuError(f"The output must be a file that ends in {suffixes[0]}, not {out}.")
-    runs, problems = find_runs(folders)
-    if not runs:
-        where = ", ".join(map(str, folders))
-        why = "{}: {}".format(*problems[0]) if problems else "Give the `out` of adapt.py."
-        raise OfuError(f"There is no finished run in {where}. {why}")
-    page = Page(", ".join(Path(folder).resolve().name for folder in folders), runs, problems)
+    page, problems = _page([Path(folder).expanduser() for folder in folders])
     if figure:
         check_choice("figure", figure, page.figures)
-        text = tostring(page.figures[figure], "unicode")
-    else:
-        text = "<!DOCTYPE html>\n" + tostring(page.html, "unicode", method="html")
     with replacing(out) as scratch:
+        text = tostring(page.figures[figure], "unicode") if figure else page.text
         scratch.write_text(text + "\n", encoding="utf-8")
     return problems
+
+
+def _page(folders: Sequence[Path]) -> tuple[Page | ServedPage, list[Problem]]:
+    title = ", ".join(folder.resolve().name for folder in folders)
+    runs, problems = find_runs(folders, in_progress=True)
+    served = {folder: paths for folder in folders if (paths := stream_folders(folder))}
+    if runs:
+        problems += [
+            Problem(folder, "is a server's folder, which needs a report of its own") for folder in served
+        ]
+        return Page(title, runs, problems, verdict(folders)), problems
+    streams = []
+    for path in (path for each in served.values() for path in each):
+        try:
+            streams.append(ServedStream(path, read_status(path)))
+        except OfuError as error:
+            problems.append(Problem(path, str(error)))
+    if not streams:
+        why = "{}: {}".format(*problems[0]) if problems else "Give the `out` of adapt.py or of ofu-serve."
+        raise OfuError(f"There is no finished run in {', '.join(map(str, folders))}. {why}")
+    return ServedPage(title, streams), problems

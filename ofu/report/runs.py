@@ -15,7 +15,7 @@ from ofu.errors import OfuError
 from ofu.report.logs import Columns, Prediction, read_metrics, read_predictions
 from ofu.storage import check_stamp
 
-RUN_FILES = {"summary.json", "predictions.csv", "adapter.ckpt", "error.txt", "job.json"}
+RUN_FILES = {"summary.json", "progress.json", "predictions.csv", "adapter.ckpt", "error.txt", "job.json"}
 TRAINING_FILES = {"model.ckpt", "last.ckpt"}
 CURVE_ROWS = 1000
 PARTS = {"ssl": "", "ods": "ods="}
@@ -34,17 +34,19 @@ class Problem(NamedTuple):
 
 
 class Run:
-    """One finished run of adapt.py. Errors are fractions, or None where there were no labels.
+    """One run of adapt.py, finished or so far. Errors are fractions, or None where there were no labels.
 
     Every field that a report relies on is converted here, so a damaged summary fails now and alone.
     """
 
-    def __init__(self, path: Path) -> None:
-        summary = json.loads((path / "summary.json").read_bytes())
-        check_stamp(summary, "summary", "summary.json")
+    def __init__(self, path: Path, finished: bool = True) -> None:
+        file = "summary.json" if finished else "progress.json"
+        summary = json.loads((path / file).read_bytes())
+        check_stamp(summary, "summary", file)
         config = summary["config"]
-        self.path, self.summary = path, summary
+        self.path, self.summary, self.finished = path, summary, finished
         self.seed, self.steps, self.samples = map(int, (config["seed"], summary["steps"], summary["samples"]))
+        self.labelled = int(summary.get("labelled", self.samples))
         self.method = {**summary["method"], "update_first": bool(config.get("update_first"))}
         self.name = method_label(self.method)
         self.model = str(config["model"].get("weights") or config["model"].get("name") or config["ckpt"])
@@ -69,13 +71,30 @@ class Run:
         self._confusion = (
             np.array(summary["confusion"], int).reshape(count, count) if "confusion" in summary else None
         )
-        self.signals = {name: float(value) for name, value in summary["signals"].items()}
+        self.signals = _numbers(summary["signals"])
+        self.streams = [
+            (str(name), int(part["samples"]), _numbers(part["signals"]))
+            for name, part in summary.get("streams", {}).items()
+        ]
+        """With stream.separate: each stream's name, images and signals."""
         self.skipped_files = [str(name) for name in summary["skipped_files"]]
 
     @cached_property
     def metrics(self) -> Columns:
         """metrics.csv, thinned to what a figure can show."""
-        return read_metrics(self.path / "metrics.csv", CURVE_ROWS)
+        log = self.read_log(CURVE_ROWS)
+        if log and "labelled" not in log and 0 < self.labelled < self.samples:  # An earlier release's log.
+            steps = np.sort([row.step for row in self.predictions() if row.label >= 0])
+            log["labelled"] = np.searchsorted(steps, log["step"], side="right").astype(float)
+        return log
+
+    def read_log(self, most: int | None = None) -> Columns:
+        """Without the rows that a run in progress has logged since its summary was read."""
+        log = read_metrics(self.path / "metrics.csv", most)
+        if self.finished or not log:
+            return log
+        known = log["step"] < self.steps
+        return {name: column[known] for name, column in log.items() if np.isfinite(column[known]).any()}
 
     def predictions(self) -> Iterator[Prediction]:
         return read_predictions(self.path / "predictions.csv", self.classes)
@@ -86,6 +105,10 @@ class Run:
             pairs = ((row.label, row.predicted) for row in self.predictions())
             return Counter(pair for pair in pairs if min(pair) >= 0)
         return Counter({(i, j): int(self._confusion[i, j]) for i, j in np.argwhere(self._confusion).tolist()})
+
+
+def _numbers(signals: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in signals.items()}
 
 
 def _amount(value: Any) -> float:
@@ -123,8 +146,11 @@ def _protocol(summary: Mapping[str, Any]) -> dict[str, Any]:
     return dict(_flat(settings))
 
 
-def find_runs(folders: Iterable[str | Path]) -> tuple[list[Run], list[Problem]]:
-    """The finished runs at or below these folders, and the jobs that are unfinished, failed or unreadable."""
+def find_runs(folders: Iterable[str | Path], in_progress: bool = False) -> tuple[list[Run], list[Problem]]:
+    """The finished runs at or below these folders, and the jobs that are unfinished, failed or unreadable.
+
+    With `in_progress`, a job that is running or was stopped is among the runs, as far as it has come.
+    """
     runs: list[Run] = []
     problems: list[Problem] = []
     seen: set[Path] = set()
@@ -147,25 +173,31 @@ def find_runs(folders: Iterable[str | Path]) -> tuple[list[Run], list[Problem]]:
             ):
                 continue
             try:
-                runs.append(_read(path, files))
+                runs.append(_read(path, files, in_progress))
             except OfuError as error:
                 problems.append(Problem(path, str(error)))
     return runs, problems
 
 
-def _read(path: Path, files: list[str]) -> Run:
+def _read(path: Path, files: list[str], in_progress: bool) -> Run:
+    file = "summary.json" if "summary.json" in files else "progress.json"
     try:
         if "summary.json" in files:
             return Run(path)
         if "error.txt" in files:
             lines = (path / "error.txt").read_text(encoding="utf-8", errors="replace").strip().splitlines()
             raise OfuError(f"failed: {lines[-1][:400] if lines else 'error.txt is empty'}")
+        if in_progress and file in files:
+            try:
+                return Run(path, finished=False)
+            except FileNotFoundError:  # It has just finished.
+                return Run(path)
     except OSError as error:
         raise OfuError(f"cannot be read: {error.strerror}") from error
     except KeyError as error:
-        raise OfuError(f"summary.json is damaged: it lacks {error}") from error
+        raise OfuError(f"{file} is damaged: it lacks {error}") from error
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise OfuError(f"summary.json is damaged: {error}") from error
+        raise OfuError(f"{file} is damaged: {error}") from error
     steps = read_metrics(path / "metrics.csv", 1).get("step", [-1])
     raise OfuError(
         f"unfinished after {int(steps[-1]) + 1:,} batches: still running, or in need of resume=true"

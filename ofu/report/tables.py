@@ -37,10 +37,10 @@ def _wins(variant: Variant) -> str:
     return f"{sum(each < 0 for each in pairs)} of {len(pairs)}" if pairs else NOTHING
 
 
-def _signal(name: str, digits: int) -> Callable[[Variant], Child]:
+def _signal(name: str, digits: int, scale: float = 1) -> Callable[[Variant], Child]:
     def cell(variant: Variant) -> Child:
         values = (run.signals.get(name, -1) for run in variant.runs)
-        return _text(spread(value for value in values if 0 <= value < float("inf")), 1, digits)
+        return _text(spread(value for value in values if 0 <= value < float("inf")), scale, digits)
 
     return cell
 
@@ -49,7 +49,7 @@ def _by_variant(group: Group, columns: dict[str, Callable[[Variant], Child]]) ->
     """Each column's cells, without the columns that would be empty."""
     columns = {
         **columns,
-        "Guard events": _signal("guard_events", 1),
+        "Guard rollbacks": _signal("guard_events", 1),
         "Seconds": lambda v: _text(v.seconds, 1),
     }
     cells = {name: [cell(variant) for variant in group.variants] for name, cell in columns.items()}
@@ -69,9 +69,9 @@ def results(comparison: Comparison) -> Element:
             ),
             "Seeds": lambda v: str(len(v.runs)),
             "Error, %": lambda v: _error(v, group),
-            "Against frozen, points": lambda v: _difference(v, largest),
-            "Seeds won": _wins,
-            "Marginal distance": lambda v: _text(spread(run.marginal_tv for run in v.runs), 1, 3),
+            "Change from the frozen model, points": lambda v: _difference(v, largest),
+            "Seeds better than frozen": _wins,
+            "Class mix error": lambda v: _text(spread(run.marginal_tv for run in v.runs), 1, 3),
         },
     )
     rows: list[Sequence[Child]] = list(zip(*columns.values(), strict=True))
@@ -87,6 +87,7 @@ def unlabelled_results(group: Group) -> Element:
         {
             "Method": display_name,
             "Seeds": lambda v: str(len(v.runs)),
+            "Estimated accuracy, %": _signal("accuracy", 1, 100),
             "Confidence, %": lambda v: _text(spread(run.confidence for run in v.runs)),
             "Label shift": _signal("label_shift", 2),
             "Image shift": _signal("image_shift", 2),
@@ -149,7 +150,9 @@ def unevenness(group: Group) -> list[str]:
         errs = f", though its error is {run.error:.2%}" if run.error != kept.error else ""
         found.append(f"{run.path} repeats the method and seed of {kept.path} and is left out{errs}.")
     for run in group.runs:
-        if run.steps and not run.metrics:
+        if not run.finished:
+            found.append("This run is unfinished: it is still going, or waits for resume=true.")
+        elif run.steps and not run.metrics:
             found.append(f"{run.path} has no readable metrics.csv, so the curves lack it.")
         elif run.steps and run.metrics["step"][-1] + 1 < run.steps:
             found.append(f"{run.path} has a metrics.csv that stops at batch {run.metrics['step'][-1]:,.0f}.")

@@ -10,9 +10,11 @@ from ofu.report import charts, curves
 from ofu.report.canvas import COLOURS, INK, PALE, Pen
 from ofu.report.charts import Line
 from ofu.report.figures import Figure
-from ofu.report.logs import read_metrics
-from ofu.report.markup import counted, folded, note, table, tag
+from ofu.report.logs import read_alerts, read_metrics, read_review
+from ofu.report.markup import Tile, counted, folded, note, percent, table, tag, tiles
+from ofu.report.monitoring import CORRECTIONS, WINDOW, Monitoring
 from ofu.report.runs import Run
+from ofu.report.timeline import Timeline, local_time
 
 WINDOWS, WINDOW_IMAGES, POINTS = 60, 50, 150
 LISTED, LISTED_FILES = 10, 500
@@ -27,45 +29,66 @@ SIGNALS = {
         "Distance from the source images",
         "Chance and label shift keep it under 1. Above 1, the images themselves have changed.",
     ),
+    "unfamiliar": (
+        "Unfamiliar images",
+        "Share of recent images",
+        "Images that are blank, junk, or like none of the classes that the model knows.",
+    ),
     "guard_suspended": (
         "Guard",
         "Share of batches",
         "After a collapse the guard rolls the method back, and the frozen model answers for a while.",
     ),
 }
+EVENTS = ("unfamiliar", "guard_suspended")
+"""Signals that are drawn only if they ever leave zero."""
 
 
 class Watch:
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.log = read_metrics(run.path / "metrics.csv")  # Unthinned, or a short alarm could be missed.
+        self.log = run.read_log()  # Unthinned, or a short alarm could be missed.
         self.rows = [row for row in run.predictions() if row.predicted >= 0]
         self.steps = np.array([row.step for row in self.rows])
         self.at = curves.edges(run.steps, max(1, min(WINDOWS, run.samples // WINDOW_IMAGES)))
+        self.timeline = Timeline(run.steps, clock=read_metrics(run.path / "clock.csv"))
+        alerts, review = read_alerts(run.path / "alerts.csv"), read_review(run.path / "review.csv")
+        self.monitoring = Monitoring(
+            run.path, self.timeline, self.log, run.signals, alerts, review, self._measured()
+        )
+
+    def _measured(self) -> Line | None:
+        if not {"error", "samples"} <= self.run.metrics.keys():
+            return None
+        at = curves.edges(self.run.steps, POINTS)[1:]
+        accuracy = curves.recent_accuracy(self.run, at, WINDOW)
+        return Line("measured with the stream's labels", at, 100 * accuracy, Pen(INK))
+
+    def period(self) -> Element | None:
+        if not self.timeline.has_clock:
+            return None
+        first, last = (local_time(self.timeline.time_at(done)) for done in (0, self.run.steps))
+        return note(f"From {first} to {last}")
 
     def tiles(self) -> Element:
         run, signals = self.run, self.run.signals
         label_shift, image_shift, events = map(signals.get, ("label_shift", "image_shift", "guard_events"))
         unanswered = int(run.samples - run.predicted.sum())
-        tiles = [
+        entries = [
+            *self.monitoring.tiles(),
             ("images", f"{run.samples:,}", False),
-            ("mean confidence", None if run.confidence is None else f"{run.confidence:.1%}", False),
+            ("mean confidence", percent(run.confidence), False),
             ("label shift now", None if label_shift is None else f"{label_shift:.2f}", False),
             (
                 "image shift now",
                 None if image_shift is None else f"{image_shift:.2f}",
                 (image_shift or 0) > 1,
             ),
-            ("guard events", None if events is None else f"{events:,.0f}", bool(events)),
+            ("guard rollbacks", None if events is None else f"{events:,.0f}", bool(events)),
             ("skipped files", f"{len(run.skipped_files):,}", bool(run.skipped_files)),
             ("outputs that were NaN", f"{unanswered:,}" if unanswered else None, True),
         ]
-        boxes = (
-            tag("div", tag("b", value), name, class_="alarm" if alarm else None)
-            for name, value, alarm in tiles
-            if value is not None
-        )
-        return tag("div", *boxes, class_="tiles")
+        return tiles(Tile(*entry) for entry in entries)
 
     def findings(self) -> list[str]:
         found = []
@@ -93,14 +116,28 @@ class Watch:
             yield self._confidence()
         at = curves.edges(self.run.steps, POINTS)
         for key, (title, y_name, caption) in SIGNALS.items():
-            if key not in self.log or (key == "guard_suspended" and not np.nanmax(self.log[key])):
+            if key not in self.log or (key in EVENTS and not np.nanmax(self.log[key])):
                 continue
             label = "frozen model answering" if key == "guard_suspended" else title.lower()
             means = curves.window_means(self.log["step"], self.log[key], at)
             drawn = [Line(label, curves.middles(at), means, Pen(COLOURS[0]))]
             if key == "image_shift":
                 drawn.append(Line("threshold", at[[0, -1]], np.ones(2), Pen(INK, "2 3")))
-            yield Figure(key.replace("_", "-"), charts.lines(title, y_name, self.run.steps, drawn), caption)
+            yield Figure(key.replace("_", "-"), charts.lines(title, y_name, self.timeline, drawn), caption)
+        if "correction" in self.log and np.nanmax(self.log["correction"]):
+            yield self._correction()
+
+    def _correction(self) -> Figure:
+        steps, chosen = self.log["step"], self.log["correction"].round()
+        at = curves.edges(self.run.steps, min(POINTS, len(steps)))
+        bands = [
+            (name, curves.window_means(steps, 100.0 * (chosen == k), at), Pen(colour))
+            for k, (name, colour) in enumerate(zip(CORRECTIONS, (PALE, *COLOURS), strict=False))
+            if (chosen == k).any()
+        ]
+        svg = charts.stack("Correction in use", "Share of batches, %", self.timeline, at, bands)
+        caption = "How auto answered changed images: by matching the layers' statistics to the source's, "
+        return Figure("correction", svg, f"{caption}by filtering the input, or both.")
 
     def _mix(self) -> Figure:
         classes, predicted = self.run.classes, np.array([row.predicted for row in self.rows])
@@ -112,7 +149,7 @@ class Watch:
         bands = [
             (name, curves.window_means(self.steps, 100.0 * own, self.at), pen) for name, own, pen in members
         ]
-        svg = charts.stack("Class mix over time", "Share of predictions, %", self.at, bands)
+        svg = charts.stack("Class mix over time", "Share of predictions, %", self.timeline, self.at, bands)
         return Figure("mix", svg, "The predicted classes, with the commonest at the bottom.")
 
     def _confidence(self) -> Figure:
@@ -120,7 +157,7 @@ class Watch:
             self.steps, np.array([100 * row.confidence for row in self.rows]), self.at
         )
         line = Line("mean top probability", curves.middles(self.at), means, Pen(COLOURS[0]))
-        svg = charts.lines("Confidence", "Confidence, %", self.run.steps, [line], zero=False)
+        svg = charts.lines("Confidence", "Confidence, %", self.timeline, [line], zero=False)
         caption = (
             "A fall suggests harder images. It is no measure of accuracy: a model can be sure and wrong."
         )
@@ -152,6 +189,8 @@ class Watch:
         return folded(
             f"{counted(len(names), 'file')} could not be read",
             tag("ul", *(tag("li", name) for name in names[:LISTED_FILES])),
-            note("summary.json names the rest.") if len(names) > LISTED_FILES else None,
+            note(f"{'summary' if self.run.finished else 'progress'}.json names the rest.")
+            if len(names) > LISTED_FILES
+            else None,
             unfolded=len(names) <= LISTED,
         )

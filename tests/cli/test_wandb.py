@@ -100,6 +100,25 @@ def test_twenty_steps_and_twenty_more_make_forty_points_on_one_axis(adapt, tmp_p
     assert model_files(second) == []
 
 
+def test_steps_replayed_after_a_kill_are_kept_though_the_server_has_later_ones(adapt, tmp_path):
+    """An online run resumes at the step after the last that the server received. Here that is step 15."""
+    adapt(tmp_path, "method=fth", "stream.steps=10")
+    init = wandb.init
+
+    def resumed_online(**options):
+        run = init(**options)
+        run.log({"before the kill": 1}, step=14, commit=True)
+        return run
+
+    with mock.patch.object(wandb, "init", resumed_online):
+        adapt(tmp_path, "method=fth", "stream.steps=20", "resume=true")
+    run = offline_runs(tmp_path)[-1]
+    history = run.history[1:]
+    assert [(row[STEP], row["samples"]) for row in history] == [(t, 10 * t + 10) for t in range(10, 20)]
+    assert [row["_step"] for row in history] == list(range(15, 25))
+    assert run.table("class_mix_table")
+
+
 def test_overwriting_begins_another_run(adapt, tmp_path):
     for _ in range(2):
         adapt(tmp_path, "method=source", "stream.steps=2", "overwrite=true")

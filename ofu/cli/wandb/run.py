@@ -3,7 +3,9 @@
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import wandb
 from lightning.pytorch.loggers import WandbLogger
@@ -12,17 +14,42 @@ from lightning.pytorch.utilities import rank_zero_only
 from ofu.cli.program import Config, given
 from ofu.cli.wandb.charts import STEP, charts_of
 from ofu.errors import OfuError
+from ofu.report.monitoring import alert_title
 from ofu.report.runs import Run
 
 OFFLINE = "add logger.offline=true to log to disk"
 
 
 class SteppedLogger(WandbLogger):
-    """Makes W&B's own step ours too. Offline, it would count from 0 again in a resumed job."""
+    """Sets W&B's own step from ours. Offline, it would count from 0 again in a resumed job.
+
+    Online, W&B goes on from the last step that it received, and drops anything earlier. After a kill, that is
+    past the checkpoint, so W&B's step then runs ahead of ours. Charts are drawn against ours, `STEP`.
+    """
+
+    _lead: int | None = None
+
+    def own_step(self, step: int) -> int:
+        if self._lead is None:
+            self._lead = max(0, self.experiment.step - step)
+        return step + self._lead
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        self.experiment.log(dict(metrics) if step is None else {**metrics, STEP: step}, step=step)
+        if step is None:
+            self.experiment.log(dict(metrics))
+        else:
+            self.experiment.log({**metrics, STEP: step}, step=self.own_step(step))
+
+    @rank_zero_only
+    def alert(self, record: Any) -> None:
+        """Send one of the monitor's alerts. W&B would otherwise drop a second of its kind within a minute."""
+        self.experiment.alert(
+            title=f"ofu: {alert_title(record.kind)}",
+            text=f"At batch {record.step:,}: {record.message}",
+            level="WARN",
+            wait_duration=timedelta(milliseconds=1),
+        )
 
 
 def logged_in() -> bool:
@@ -51,10 +78,11 @@ def wandb_run(config: Config, job: str, artifacts: Sequence[str]) -> Iterator[Wa
     out, complete = Path(config["out"]), False
     run = _start(config, job, out)
     try:
-        yield SteppedLogger(experiment=run)
+        logger = SteppedLogger(experiment=run)
+        yield logger
         stopped = job == "adapt" and not (out / "summary.json").exists()
         if job == "adapt" and not stopped:
-            _log_results(run, Run(out))
+            _log_results(logger, Run(out))
         for name in artifacts if config["logger"]["artifacts"] else ():
             run.log_artifact(str(out / name), name=f"{job}-{run.id}", type="model")
         complete = not stopped
@@ -86,9 +114,10 @@ def _start(config: Config, job: str, out: Path) -> wandb.Run:
     return run
 
 
-def _log_results(run: wandb.Run, result: Run) -> None:
+def _log_results(logger: SteppedLogger, result: Run) -> None:
+    run = logger.experiment
     # At the last step, so the charts add no point to the axis.
-    run.log(charts_of(result), step=max(0, result.steps - 1))
+    run.log(charts_of(result), step=logger.own_step(max(0, result.steps - 1)))
     numbers = {key: value for key, value in result.summary.items() if isinstance(value, int | float)}
     run.summary.update({f"final/{key}": value for key, value in numbers.items() if key != "format_version"})
     run.config.update(
