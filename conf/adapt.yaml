@@ -1,5 +1,6 @@
 # The groups method, shift and corruption, and the keys ssl.*, ods.*, guard.* and trainer.*, are made from
-# the code's own parameters, so each default is written once. `--help` shows them all.
+# the code's own parameters, so each default is written once. `--help` shows them all, each with its line from
+# ofu/cli/config/help/.
 defaults:
   - adapt_options
   - quiet_hydra
@@ -18,21 +19,36 @@ defaults:
   - override hydra/hydra_logging: none
 
 ckpt: runs/train/model.ckpt
-out: runs/adapt     # left at this default, a taken folder gives way to runs/adapt-2 and so on
+out: runs/adapt
 seed: 0
 resume: false
 overwrite: false
-export: null        # write the adapted model's plain weights to this file
-update_first: false # learn from a batch before predicting it
-score_source: true  # also score the frozen model, which costs a pass where the method changes the network
+export: null
+update_first: false
+score_source: true
+labels: null
+label_memory: null
 
 stream:
-  path: null        # a folder of images to read in name order, in place of a simulated stream
-  steps: null       # 1,000 simulated batches, or the whole folder
+  path: null
+  steps: null
   batch_size: 10
-  horizon: null     # T, the pace of the shift and the step sizes; null: steps, or 1,000 for a folder
-  reset: false      # start the method anew at each corruption
-  split: test       # val draws the stream from the validation images, for tuning
+  horizon: null
+  separate: false
+  watch: false
+  wait: null
+  every: null
+  shuffle: null
+  workers: null
+  reset: false
+  split: test
+
+feedback:
+  share: null
+  delay: null
+
+review:
+  share: null
 
 data:
   name: null
@@ -52,7 +68,3 @@ model:
   classes: null       # a list, a text file with one a line, or a count; null: the data's folder names
   head: null
   source_prior: null
-
-hydra:
-  help:
-    header: Adapt a classifier to a stream, with no labels. Give settings as key=value.

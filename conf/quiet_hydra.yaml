@@ -8,5 +8,3 @@ hydra:
     subdir: .
   job:
     chdir: false
-  help:
-    footer: A null leaves the choice to the code, as the docs describe. --hydra-help covers sweeps and launchers.

@@ -27,7 +27,3 @@ model:
 
 trainer:
   max_epochs: 8
-
-hydra:
-  help:
-    header: Train a classifier that can be adapted later. Give settings as key=value.

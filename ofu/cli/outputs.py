@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import sys
+import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,8 +37,6 @@ def check_out(config: Config, files: Sequence[str], checkpoint: str, foreign: Se
 
         check_login(config["logger"])
     out = Path(config["out"])
-    if out.is_file():
-        raise OfuError(f"{out} is a file. Give a folder for out.")
     present = [name for name in files if (out / name).exists()]
     if config["resume"] and checkpoint in present:
         return True
@@ -83,12 +84,23 @@ def logging_to(config: Config, job: str, artifacts: Sequence[str]) -> Iterator[l
         yield [*loggers, logger]
 
 
+def shows_progress(config: Config) -> bool:
+    """Unless told otherwise, only in a terminal: in a file, a bar leaves a line for each time it is drawn."""
+    asked = config["trainer"]["enable_progress_bar"]
+    return sys.stdout.isatty() and sys.stderr.isatty() if asked is None else bool(asked)
+
+
 def make_trainer(config: Config, **fixed: Any) -> Trainer:
     # Not "auto", which on a Mac picks MPS, where the float64 that estimates need is missing.
     accelerator = "cuda" if torch.cuda.is_available() else "cpu"
     options: Config = {"accelerator": accelerator, "enable_model_summary": False, "num_sanity_val_steps": 0}
-    options |= given(config["trainer"])
+    options |= given(config["trainer"]) | {"enable_progress_bar": shows_progress(config)}
+    # Under SLURM, Lightning loads any hpc_ckpt_*.ckpt in its root folder, whichever run left it there.
+    root = tempfile.mkdtemp(prefix="ofu-")
     try:
-        return Trainer(**options, enable_checkpointing=False, default_root_dir=config["out"], **fixed)
+        trainer = Trainer(**options, enable_checkpointing=False, default_root_dir=root, **fixed)
     except (MisconfigurationException, TypeError, ValueError) as error:
+        shutil.rmtree(root)
         raise OfuError(f"The trainer.* settings do not work: {error}") from error
+    weakref.finalize(trainer, shutil.rmtree, root, ignore_errors=True)
+    return trainer

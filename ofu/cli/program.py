@@ -1,31 +1,34 @@
 """What the programs share: Hydra's entry point, and mistakes reported as one line."""
 
+import itertools
 import logging
 import os
 import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
+from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import DictConfig
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from tqdm.auto import tqdm
 from yaml import YAMLError
 
 from ofu.cli.config.arguments import for_hydra
+from ofu.cli.config.key_list import CONF
+from ofu.cli.lock import locked
+from ofu.cli.start import fail
 from ofu.cli.sweep.sweeper import register_sweeper, resolved
-from ofu.errors import OfuError, OfuWarning, check_number, did_you_mean, one_line
+from ofu.errors import OfuError, OfuWarning, check_number, did_you_mean
 
 Config = dict[str, Any]
-_PACKAGE = Path(__file__).resolve().parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 # Lightning's advice about choices that ofu makes on purpose.
 _NOISE = (
@@ -37,11 +40,17 @@ _NOISE = (
     ".*ModelCheckpoint.*",
     ".*across ranks is zero.*",
 )
-_SWITCHES = ("resume", "overwrite", "score_source", "stream.reset", "model.iabn", "fit.flip")
+_SWITCHES = (
+    *("resume", "overwrite", "score_source", "model.iabn", "fit.flip"),
+    *("stream.reset", "stream.separate", "stream.watch"),
+)
 
 
 def launch(name: str, job: Callable[[Config], None], result: str) -> None:
-    """Compose `conf/<name>.yaml` with the command line and run `job`, which writes the file `result` last."""
+    """Compose `conf/<name>.yaml` with the command line and run `job`, which writes the file `result` last.
+
+    A job with a `result` has its `out` to itself. One without, such as a server, takes its own locks.
+    """
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves the reporting to us.
     register_sweeper(name, result)
     presets = {f"experiment={path.stem}" for path in CONF.glob("experiment/*.yaml")}
@@ -56,11 +65,31 @@ def launch(name: str, job: Callable[[Config], None], result: str) -> None:
         with nullcontext() if in_sweep() else one_line_errors():
             config = resolved(composed)
             _check_common(config)
-            job(config)
+            if name == "adapt" and "out" not in overridden() and not in_sweep() and not config["overwrite"]:
+                config["out"] = _numbered(config["out"], config["resume"])
+            with _own_folder(config) if result else nullcontext():
+                job(config)
 
     with one_line_errors():
         sys.argv[1:] = for_hydra(sys.argv[1:], presets)
         entry()
+
+
+def _numbered(default: str, latest: bool) -> str:
+    """The first of `default`, `default-2`, ... that is free, or with `latest` the one before it."""
+    previous = default
+    for name in itertools.chain([default], (f"{default}-{n}" for n in itertools.count(2))):
+        if not Path(name).exists():
+            break
+        previous = name
+    return previous if latest else name
+
+
+def _own_folder(config: Config) -> AbstractContextManager[None]:
+    """A sweep's worker holds the lock already, and under DDP the first process holds it for all."""
+    if in_sweep() or rank_zero_only.rank != 0:  # type: ignore[attr-defined]
+        return nullcontext()
+    return locked(Path(config["out"]))
 
 
 def in_sweep() -> bool:
@@ -81,37 +110,30 @@ def one_line_errors() -> Iterator[None]:
     try:
         yield
     except MissingMandatoryValue as error:
-        _fail(f"Give a value for {error.full_key}.")
+        fail(f"Give a value for {error.full_key}.")
     except MissingConfigException as error:
         if extra := re.fullmatch(
             "hydra/launcher/(joblib|submitit)(_local|_slurm)?", str(error.missing_cfg_file)
         ):
-            _fail(f"That launcher is not installed. Run: pip install 'ofu[{extra[1]}]'")
+            fail(f"That launcher is not installed. Run: pip install 'ofu[{extra[1]}]'")
         choices = f" Choose from: {', '.join(error.options)}." if error.options else ""
-        _fail(f"There is no {str(error.missing_cfg_file).replace('/', '=')}.{choices}")
+        fail(f"There is no {str(error.missing_cfg_file).replace('/', '=')}.{choices}")
     except (HydraException, OmegaConfBaseException) as error:
         line = str(error).strip().splitlines()[0].rstrip(".")
         if isinstance(section := getattr(error.__cause__, "parent_node", None), DictConfig):
             hint = did_you_mean(str(getattr(error.__cause__, "key", "")), list(map(str, section)))
-            _fail(f"{line}.{hint or _keys_of(section)} --help lists the keys.")
+            fail(f"{line}.{hint or _keys_of(section)} --help lists the keys.")
         if line.startswith("Ambiguous value"):
-            _fail(f"{line}. To run each value, add -m. If it is one value, quote it, as in \"out='a,b'\".")
-        _fail(f"{line}. --help lists the keys; quote an odd value, as in \"out='a b=c'\".")
+            fail(f"{line}. To run each value, add -m. If it is one value, quote it, as in \"out='a,b'\".")
+        fail(f"{line}. --help lists the keys; quote an odd value, as in \"out='a b=c'\".")
     except (OfuError, OSError, YAMLError) as error:
-        _fail(str(error))
-    except KeyboardInterrupt:
-        sys.exit(130)
+        fail(str(error))
 
 
 def _keys_of(section: DictConfig) -> str:
     """For a chosen method, shift or model, whose keys differ from another's."""
     keys = [str(key) for key in section if key != "name"]
     return f" {section.name} takes {', '.join(keys) or 'no options'}." if section.get("name") else ""
-
-
-def _fail(message: str, status: int = 2) -> NoReturn:
-    print("error:", one_line(message), file=sys.stderr)
-    sys.exit(status)
 
 
 def _check_common(config: Config) -> None:
@@ -136,6 +158,7 @@ def _quieten() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     for pattern in _NOISE:
         warnings.filterwarnings("ignore", pattern)
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # A file is either read or reported by us.
     notes = logging.getLogger("ofu")
     notes.setLevel(logging.INFO)
     notes.handlers = [_AboveTheBar()]

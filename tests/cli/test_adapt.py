@@ -81,11 +81,10 @@ def test_the_oracle_is_told_the_marginal(adapt):
 
 def test_progress_and_the_closing_table(toy_ckpt, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for folder in ("adapt", "adapt-2"):
-        result = run(
-            "adapt", f"ckpt={toy_ckpt}", "stream.steps=5", "method=fth", "trainer.precision=bf16-mixed"
-        )
-        assert "5/5" in result.err
+    for folder, bar in (("adapt", ["trainer.enable_progress_bar=true"]), ("adapt-2", [])):
+        arguments = ["stream.steps=5", "method=fth", "trainer.precision=bf16-mixed", *bar]
+        result = run("adapt", f"ckpt={toy_ckpt}", *arguments)
+        assert ("5/5" in result.err) is bool(bar)  # Redirected output gets no bar unless it is asked for.
         assert f"{summary(tmp_path / 'runs' / folder)['source_error']:.2%}" in result.out
 
 

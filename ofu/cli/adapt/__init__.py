@@ -1,7 +1,7 @@
 """`ofu-adapt`. This file imports little, so that the command can answer at once."""
 
+from ofu.cli.start import start
+
 
 def main() -> None:
-    from ofu.cli.adapt import run
-
-    run.main()
+    start("adapt", "ofu.cli.adapt.run")

@@ -1,6 +1,5 @@
 """`ofu-adapt`: from a config to predictions, a summary and a checkpoint in `out`."""
 
-import itertools
 import logging
 import sys
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from ofu.cli.config.adapt_keys import RECORDER_KEYS, method_keywords, register
 from ofu.cli.config.unused_keys import warn_of_idle_keys, warn_of_idle_root
 from ofu.cli.deployment import Deployment
 from ofu.cli.ensemble import ensemble_of
-from ofu.cli.outputs import check_out, clear_out, logging_to, make_trainer, write_json
+from ofu.cli.outputs import check_out, clear_out, logging_to, make_trainer, shows_progress, write_json
 from ofu.cli.program import Config, given, in_sweep, launch, overridden
 from ofu.cli.table import closing_table
 from ofu.drivers.loop.adaptation_loop import AdaptationLoop
@@ -41,13 +40,11 @@ LIBRARIES = ("ofu", "torch", "torchvision", "lightning", "torchmetrics", "hydra-
 
 
 def adapt(config: Config) -> None:
-    if "out" not in overridden() and not in_sweep() and not config["overwrite"]:
-        config["out"] = _numbered(config["out"], config["resume"])
     out = Path(config["out"])
     resuming = check_out(config, FILES, "adapter.ckpt", foreign=("model.ckpt", "last.ckpt"))
     saved = _saved_run(out / "adapter.ckpt") if resuming else None
     check_stream(config["stream"], saved["run"]["protocol"] if saved else {})
-    show_progress = config["trainer"]["enable_progress_bar"] is not False
+    show_progress = shows_progress(config)
     trainer = _trainer(config)
     deployment = Deployment(config, "ckpt" in overridden(), saved)
     trained = deployment.trained
@@ -108,16 +105,6 @@ def _heeding_signals(loop: AdaptationLoop, out: Path) -> Iterator[None]:
     if loop.stopped_by:
         print(message, file=sys.stderr)
         sys.exit(128 + loop.stopped_by)
-
-
-def _numbered(default: str, latest: bool) -> str:
-    """The first of `default`, `default-2`, ... that is free, or with `latest` the one before it."""
-    previous = default
-    for name in itertools.chain([default], (f"{default}-{n}" for n in itertools.count(2))):
-        if not Path(name).exists():
-            break
-        previous = name
-    return previous if latest else name
 
 
 def _saved_run(path: Path) -> dict[str, Any]:

@@ -23,6 +23,10 @@ def _loose_keys() -> list[str]:
     return [name for name in shared_options() if name.partition("_")[0] not in SECTIONS]
 
 
+def own_options(method: str) -> Config:
+    return {key: value for key, value in options_of(method).items() if key not in shared_options()}
+
+
 def register() -> None:
     store = ConfigStore.instance()
     options: Config = {"trainer": TRAINER_KEYS, **RECORDER_KEYS, **dict.fromkeys(_loose_keys())}
@@ -35,8 +39,7 @@ def register() -> None:
     for name, enabled in (("true", True), ("false", False), ("null", None)):
         store.store(name, {"name": enabled}, group="guard")
     for name in RECIPES:
-        own = {key: value for key, value in options_of(name).items() if key not in shared_options()}
-        store.store(name, {"name": name, **own}, group="method")
+        store.store(name, {"name": name, **own_options(name)}, group="method")
     for name, shift in SHIFTS.items():
         node: Config = {"shift": {"name": name, **defaults_of(shift)}}
         if name == "open_world":

@@ -5,19 +5,21 @@ from collections.abc import Collection, Sequence
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from ofu.cli.config.text import SWEEP_FLAGS, as_text
 from ofu.cli.sweep.grid import deferred
 from ofu.errors import OfuError
 
-_SWEEP_FLAGS = ("-m", "--multirun")
 _ONE_CHOICE = ("method", "ssl", "ods", "guard", "shift", "corruption", "data", "model")
 _GROUPS = (*_ONE_CHOICE, "logger", "experiment", "size")
 
 
 def for_hydra(typed: Sequence[str], presets: Collection[str]) -> list[str]:
     """`presets` are the arguments that imply a sweep."""
+    sweeping = bool({*SWEEP_FLAGS, *presets} & {*typed})
     # Hydra takes no override after a flag that follows another override.
-    arguments = [_as_names(item) for item in sorted(typed, key=lambda item: item not in _SWEEP_FLAGS)]
-    if {*_SWEEP_FLAGS, *presets} & {*typed} and not {"-c", "--cfg", "-h", "--help"} & {*typed}:
+    ordered = sorted(typed, key=lambda item: item not in SWEEP_FLAGS)
+    arguments = [_as_names(as_text(item, sweeping)) for item in ordered]
+    if sweeping and not {"-c", "--cfg"} & {*typed}:
         return list(map(deferred, arguments))
     return arguments
 

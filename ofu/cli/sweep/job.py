@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,8 +22,11 @@ NEUTRAL = (
     *PRESET_KEYS,
     *("out", "resume", "overwrite", "logger", "experiment"),
     *("checkpoint_every", "checkpoint_seconds", "trainer.enable_progress_bar"),
+    *("stream.workers", "stream.wait"),
 )
 """Keys that change no result."""
+_ADDED = {"stream.separate": False, "stream.watch": False, "data.fast_decode": True}
+"""Keys that the first release lacks. At these values they count as unset."""
 _CHOOSE_CKPT = ("dataset", "trained_with")
 _FILES = ("ckpt", "model.weights", "model.classes", "method.ensemble")
 _FOLDERS = ("data.root", "stream.path", "corruption.root", "corruption.frost_folder")
@@ -38,7 +42,7 @@ def fingerprint(config: dict[str, Any], digest: Callable[[Path], str]) -> str:
             inner = {f"{key}.{name}".lstrip("."): item for name, item in value.items()}
             kept = {k: essence(k, v) for k, v in inner.items() if k not in (*NEUTRAL, *_CHOOSE_CKPT)}
             # Without the unset keys, a release that adds an option keeps finished jobs finished.
-            return {k: v for k, v in kept.items() if v not in (None, {})}
+            return {k: v for k, v in kept.items() if v not in (None, {}, _ADDED.get(k))}
         if isinstance(value, list):
             return [essence(key, item) for item in value]
         if value is not None and key in _FOLDERS:
@@ -95,16 +99,23 @@ class Job:
         found = sweep / name if name else min(sweep.glob(f"*_{tag}"), default=sweep / f"{label(point)}_{tag}")
         return cls(point, fingerprint, found, result)
 
-    def _is_mine(self) -> bool:
+    def _recorded(self, key: str) -> Any:
         try:
-            return bool(json.loads((self.folder / RECORD).read_text())["fingerprint"] == self.fingerprint)
+            return json.loads((self.folder / RECORD).read_text())[key]
         except (OSError, ValueError, KeyError, TypeError):
-            return False
+            return None
+
+    def _is_mine(self) -> bool:
+        return bool(self._recorded("fingerprint") == self.fingerprint)
+
+    def begun_by(self, sweep: str) -> bool:
+        """Whether the checkpoint in the folder was written during the sweep that has this token."""
+        return bool(self._recorded("interrupted_in") == sweep)
 
     def finished(self) -> bool:
         return self._is_mine() and (self.folder / self.result).exists()
 
-    def run(self, work: Callable[[], None], overwrite: bool) -> None:
+    def run(self, work: Callable[[], None], overwrite: bool, sweep: str) -> None:
         """Refuse a folder that holds another run's checkpoint, or mark it as this job's and do the work."""
         taken = not self._is_mine() and any(self.folder.glob("*.ckpt"))
         if taken and not overwrite:
@@ -114,15 +125,20 @@ class Job:
         # Until the other run's files are surely gone, the folder belongs to neither.
         self._record(None if taken else self.fingerprint)
         (self.folder / ERROR).unlink(missing_ok=True)
+        began = time.time()
         try:
             work()
+        except SystemExit:
+            if any(path.stat().st_mtime >= began for path in self.folder.glob("*.ckpt")):
+                self._record(self.fingerprint, interrupted_in=sweep)
+            raise
         except Exception:
             with contextlib.suppress(OSError):
                 (self.folder / ERROR).write_text(traceback.format_exc(), encoding="utf-8")
             raise
         self._record(self.fingerprint)
 
-    def _record(self, fingerprint: str | None) -> None:
-        record = {"fingerprint": fingerprint, "overrides": as_overrides(self.point)}
+    def _record(self, fingerprint: str | None, **more: str) -> None:
+        record = {"fingerprint": fingerprint, "overrides": as_overrides(self.point), **more}
         with replacing(self.folder / RECORD) as scratch:
             scratch.write_text(json.dumps(record, indent=1) + "\n")

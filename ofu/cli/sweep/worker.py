@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from ofu.cli.lock import FolderInUse, locked
 from ofu.cli.sweep.job import Job
 from ofu.errors import OfuError, one_line
 
@@ -38,16 +38,19 @@ class Worker:
         print(f"[{number + 1}/{len(self.jobs)}] {job.folder.name}", file=sys.stderr)
         try:
             self._settle(config, job)
-            job.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(job.folder / ".lock", timeout=0), exiting_on_sigterm(), self._watching():
+            with locked(job.folder), exiting_on_sigterm(), self._watching():
                 # Another sweep may have finished it since this one began.
                 if config.overwrite or not job.finished():
-                    job.run(lambda: self.task(config), config.overwrite)
+                    if config.overwrite is True and job.begun_by(self.token):  # It has been requeued.
+                        config.overwrite, config.resume = False, True
+                    job.run(lambda: self.task(config), config.overwrite, self.token)
         except SystemExit:
-            if os.getpid() == self.parent:
+            # submitit runs a job again only if it ends with no result, and it ends one by raising this.
+            requeued = "SUBMITIT_EXECUTOR" in os.environ and not self._told_to_stop()
+            if os.getpid() == self.parent or requeued:
                 raise
             return STOPPED
-        except Timeout:
+        except FolderInUse:
             reason = "Another sweep is running it."
         except (OfuError, OSError) as error:
             reason = one_line(error)

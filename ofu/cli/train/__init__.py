@@ -1,7 +1,7 @@
 """`ofu-train`. This file imports little, so that the command can answer at once."""
 
+from ofu.cli.start import start
+
 
 def main() -> None:
-    from ofu.cli.train import run
-
-    run.main()
+    start("train", "ofu.cli.train.run")
