@@ -12,11 +12,11 @@ import torch
 from lightning.pytorch import Trainer
 
 from ofu import storage
+from ofu.cli.adapt.keywords import engine_keywords
 from ofu.cli.adapt.stream import check_stream, make_stream, protocol_of
-from ofu.cli.config.adapt_keys import RECORDER_KEYS, method_keywords, register
+from ofu.cli.config.adapt_keys import RECORDER_KEYS, register
 from ofu.cli.config.unused_keys import warn_of_idle_keys, warn_of_idle_root
 from ofu.cli.deployment import Deployment
-from ofu.cli.ensemble import ensemble_of
 from ofu.cli.outputs import check_out, clear_out, logging_to, make_trainer, shows_progress, write_json
 from ofu.cli.program import Config, given, in_sweep, launch, overridden
 from ofu.cli.table import closing_table
@@ -25,7 +25,6 @@ from ofu.drivers.loop.csv_log import CsvLog
 from ofu.drivers.loop.deployed import Deployed
 from ofu.drivers.loop.progress import Progress
 from ofu.drivers.loop.recorder import Recorder
-from ofu.drivers.loop.source_images import SourceImages
 from ofu.engine.engine import Engine
 from ofu.engine.method import check_same
 from ofu.engine.precision import Precision
@@ -129,23 +128,7 @@ def _trainer(config: Config) -> Trainer:
 
 def _engine(config: Config, deployment: Deployment, trainer: Trainer) -> Engine:
     trained, device = deployment.trained, trainer.strategy.root_device
-    keywords = method_keywords(config) | {
-        "head": trained.head,
-        "source_prior": trained.source_prior,
-        "mean": trained.normalisation.mean,
-        "std": trained.normalisation.std,
-        "classes": trained.classes,
-        "horizon": config["stream"]["horizon"],
-        "seed": config["seed"],
-        "update_first": config["update_first"],
-        # 8-bit pixels are always finite, and on a GPU the check would wait for it.
-        "check_finite": device.type == "cpu",
-        "ssl_weights": trained.ssl_weights.get(config["ssl"]["name"]),
-    }
-    keywords |= ensemble_of(config["method"], trained)
-    if deployment.data_name is not None:
-        keywords["val"] = lambda: SourceImages(deployment.splits.val, trained.normalisation, device)
-        keywords["train"] = lambda: SourceImages(deployment.splits.train, trained.normalisation, device)
+    keywords = engine_keywords(config, deployment, device)
     method, setup = make_method(config["method"]["name"], keywords, oracles=deployment.stream_path is None)
     model = trainer.precision_plugin.convert_module(trained.model).to(device)
     # Code that we do not know may call view() on its activations, which needs the usual layout.
