@@ -23,6 +23,14 @@ def private_cache(tmp_path_factory):
     os.environ["OFU_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture
+def threads():
+    """Several threads, as users have. The other tests have one, which hides faults in thread pools."""
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(scope="session")
 def toy_folder(tmp_path_factory):
     """The toy images as class folders, with no split."""

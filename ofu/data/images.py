@@ -109,16 +109,15 @@ def fit(image: Image.Image, geometry: Geometry) -> Tensor:
 
 def _resized(image: Image.Image, size: tuple[int, int], geometry: Geometry) -> Image.Image:
     (height, width), resample = size, Image.Resampling[geometry.interpolation.upper()]
-    if geometry.resize == "fit":
+    # Scaling all of a long thin image, only to keep its middle, could take any amount of memory.
+    if geometry.resize == "fit" or max(image.size) > 64 * min(image.size):
         return ImageOps.fit(image, (width, height), resample, bleed=(1 - geometry.crop) / 2)
     wide, high = (int(side / geometry.crop + 1e-6) for side in (width, height))
-    if geometry.resize == "center":
+    if geometry.resize != "squash":
         if image.width * high > image.height * wide:
             wide = high * image.width // image.height
         else:
             high = wide * image.height // image.width
-    left, top = round((wide - width) / 2), round((high - height) / 2)
-    # Only the part that is kept is computed, so a long thin image takes no more memory than another.
-    across, down = image.width / wide, image.height / high
-    right, bottom = min(image.width, (left + width) * across), min(image.height, (top + height) * down)
-    return image.resize((width, height), resample, (left * across, top * down, right, bottom))
+    whole = round if geometry.resize == "center" else math.floor
+    left, top = whole((wide - width) / 2), whole((high - height) / 2)
+    return image.resize((wide, high), resample).crop((left, top, left + width, top + height))

@@ -20,7 +20,8 @@ class Geometry:
     crop: float = 1.0
     resize: str = "fit"
     """`fit` crops and scales in one step. `center` scales the shorter side to size / crop and then cuts out
-    the middle, as torchvision, timm and Hugging Face do. `squash` does that without keeping the shape."""
+    the middle, as torchvision and timm do; `center_floor` rounds the margins down, as Hugging Face does.
+    `squash` scales both sides, so it does not keep the image's shape."""
     interpolation: str = "bilinear"
     fast_decode: bool = field(default=True, compare=False)
     """Whether a JPEG far larger than `size` is decoded at a reduced size, which changes pixels slightly."""

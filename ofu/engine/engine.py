@@ -60,7 +60,7 @@ class Engine:
         self.adapters, self.channels_last = method.adapters, channels_last
         self.alters_model = any(adapter.alters_model for adapter in self.adapters)
         self._graph = any(adapter.needs_graph for adapter in self.adapters)
-        self.source = Source(setup.val, setup.train, setup.examples)
+        self.source = Source(setup.val, setup.train, setup.examples, setup.classes)
         self.started = False
         self.initial: dict[str, Tensor] = {}
         """The source weights, if the method may change them."""

@@ -1,14 +1,16 @@
 """Labelled source data, in whichever form it was given, read in a fixed order."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from ofu.errors import OfuError, first_line
+from ofu.inputs.labels import Labels, as_array, is_one_hot
 from ofu.seeding import seeded
 
 INPUT_KEYS = ("x", "image", "images", "img", "input", "inputs", "pixel_values", "data")
@@ -55,20 +57,12 @@ def _labels_of(batch: Any) -> Any:
     return batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
 
 
-def _pair(batch: Any, name: str) -> tuple[Tensor, Tensor]:
-    try:
-        y = torch.as_tensor(_labels_of(batch))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise OfuError(
-            f"{name} must give images and class numbers: an (x, y) pair, Dataset or DataLoader."
-        ) from error
-    x = inputs_of(batch)
-    y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
-    if y.ndim != 1 or (y != y.long()).any():
-        raise OfuError(f"{name}'s labels must be whole class numbers, one an image.")
+def _pair(batch: Any, labels: Labels) -> tuple[Tensor, Tensor]:
+    y = labels(_labels_of(batch))
+    x = Tensor.as_subclass(inputs_of(batch).detach(), Tensor)
     if len(x) != len(y):
-        raise OfuError(f"{name} has {len(x)} images and {len(y)} labels.")
-    return x, y.long().cpu()
+        raise OfuError(f"{labels.part} has {len(x)} images and {len(y)} labels.")
+    return x, y
 
 
 class Examples:
@@ -78,7 +72,7 @@ class Examples:
         raise NotImplementedError
 
     def read(self, batches: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """The examples at each tensor of positions."""
+        """The examples at each tensor of positions, in order. A batch is cut where the images' size changes."""
         raise NotImplementedError
 
     def fingerprint(self) -> str | None:
@@ -87,43 +81,91 @@ class Examples:
 
 
 class _Tensors(Examples):
-    def __init__(self, x: Tensor, y: Tensor) -> None:
-        self.x, self.y = x.detach(), y
+    """Batches held in memory, as one tensor for each size of image."""
+
+    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        pairs = [(x, y) for x, y in pairs if len(y)] or [(torch.empty(0), torch.empty(0, dtype=torch.long))]
+        shapes = {shape: k for k, shape in enumerate(dict.fromkeys(x.shape[1:] for x, _ in pairs))}
+        self.y = torch.cat([y for _, y in pairs])
+        self.group = torch.cat([torch.full_like(y, shapes[x.shape[1:]]) for x, y in pairs])
+        self.row, self.x = torch.empty_like(self.y), []
+        for shape, k in shapes.items():
+            alike = [x for x, _ in pairs if x.shape[1:] == shape]
+            self.x.append(alike[0] if len(alike) == 1 else torch.cat(alike))
+            self.row[self.group == k] = torch.arange(len(self.x[k]))
 
     def __len__(self) -> int:
         return len(self.y)
 
     def read(self, batches: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((self.x[index], self.y[index]) for index in batches)
+        for index in batches:
+            groups, counts = self.group[index].unique_consecutive(return_counts=True)
+            for group, run in zip(groups.tolist(), index.split(counts.tolist()), strict=True):
+                yield self.x[group][self.row[run]], self.y[run]
+
+
+def _collate_by_size(examples: list[Any]) -> list[Any]:
+    """One batch for each run of examples whose images are of one size."""
+
+    def shape(example: Any) -> Any:
+        parts = example.values() if isinstance(example, Mapping) else example
+        return [getattr(part, "shape", None) for part in parts]
+
+    return [
+        default_collate(list(map(_with_array_label, run))) for _, run in itertools.groupby(examples, shape)
+    ]
+
+
+def _with_array_label(example: Any) -> Any:
+    """PyTorch would collate one-hot lists column by column."""
+    label = _labels_of(example)
+    return (inputs_of(example), as_array(label)) if isinstance(label, list | tuple) else example
 
 
 class _Indexed(Examples):
     """A Dataset, or the part of one that a DataLoader covers, without the loader's shuffling."""
 
-    def __init__(self, dataset: Any, positions: Iterable[int], name: str, **loading: Any) -> None:
-        self.dataset, self.name, self.loading = dataset, name, loading
+    def __init__(
+        self,
+        dataset: Any,
+        positions: Iterable[int],
+        labels: Labels,
+        collate: Callable[[Any], Any] = default_collate,
+        workers: int = 0,
+    ) -> None:
+        self.dataset, self.labels, self.collate, self.workers = dataset, labels, collate, workers
         self.positions = torch.tensor(sorted(int(i) for i in positions), dtype=torch.long)
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def read(self, batches: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        sampler = [self.positions[index].tolist() for index in batches]
-        loader = DataLoader(self.dataset, batch_sampler=sampler, generator=torch.Generator(), **self.loading)
+        by_size = self.collate is default_collate
+        loader = DataLoader(
+            self.dataset,
+            batch_sampler=[self.positions[index].tolist() for index in batches],
+            collate_fn=_collate_by_size if by_size else self.collate,
+            num_workers=self.workers,
+            generator=torch.Generator(),
+        )
         try:
-            yield from (_pair(batch, self.name) for batch in loader)
+            for batch in itertools.chain.from_iterable(loader) if by_size else loader:
+                yield _pair(batch, self.labels)
         except (TypeError, RuntimeError) as error:
             raise OfuError(
-                f"{self.name} must give tensors of one shape, preprocessed for the model: {first_line(error)}"
+                f"{self.labels.part} must give tensors, preprocessed for the model: {first_line(error)}"
             ) from error
 
 
 Data = Examples | tuple[Any, Any] | Dataset[Any] | Iterable[Any] | Callable[[], Any]
 
 
-def as_examples(data: Data, name: str) -> Examples:
-    """From an (x, y) pair, a Dataset, a DataLoader, an iterable of batches, or a function returning one."""
-    examples = _convert(data, name)
+def as_examples(data: Data, name: str, classes: Sequence[str] | None = None) -> Examples:
+    """From an (x, y) pair, a Dataset, a DataLoader, an iterable of batches, or a function returning one.
+
+    `classes` are needed where the labels are names.
+    """
+    examples = _convert(data, Labels(name, classes))
     if not len(examples):
         raise OfuError(f"{name} holds no examples.")
     return examples
@@ -134,10 +176,16 @@ def _holds_batches(data: Any) -> bool:
     if not isinstance(data, list | tuple) or not data:
         return False
     label = _labels_of(data[0])
-    return isinstance(label, Sized) and getattr(label, "ndim", 1) > 0
+    if isinstance(label, str | bytes) or not isinstance(label, Sized) or getattr(label, "ndim", 1) == 0:
+        return False
+    # A row of numbers is one example's label if it stands beside one vector, or one image.
+    x = inputs_of(data[0])
+    if x.ndim != 3 or len(x) != len(label):
+        return x.ndim not in (1, 3)
+    return not all(is_one_hot(as_array(_labels_of(item))[None]) for item in data)
 
 
-def _convert(data: Any, name: str) -> Examples:
+def _convert(data: Any, labels: Labels) -> Examples:
     if isinstance(data, Examples):
         return data
     if isinstance(data, Mapping | Tensor | np.ndarray | str) or (
@@ -145,9 +193,9 @@ def _convert(data: Any, name: str) -> Examples:
         and data
         and (isinstance(data[0], Tensor | np.ndarray) or _is_table(data[0]))
     ):
-        return _Tensors(*_pair(data, name))
+        return _Tensors([_pair(data, labels)])
     if isinstance(data, IterableDataset):
-        data = DataLoader(data, batch_size=256)
+        data = itertools.chain.from_iterable(DataLoader(data, batch_size=256, collate_fn=_collate_by_size))
     if (
         isinstance(data, DataLoader)
         and data.batch_sampler is not None
@@ -155,12 +203,9 @@ def _convert(data: Any, name: str) -> Examples:
     ):
         source = data.sampler if data.batch_size else (i for batch in data.batch_sampler for i in batch)
         with seeded("source sampler"):  # A weighted sampler then picks the same examples in a resumed run.
-            return _Indexed(
-                data.dataset, source, name, collate_fn=data.collate_fn, num_workers=data.num_workers
-            )
+            return _Indexed(data.dataset, source, labels, data.collate_fn, data.num_workers)
     if isinstance(data, Sized) and hasattr(data, "__getitem__") and not _holds_batches(data):
-        return _Indexed(data, range(len(data)), name)
+        return _Indexed(data, range(len(data)), labels)
     if isinstance(data, Iterable):
-        pairs = [_pair(batch, name) for batch in data] or [(torch.empty(0), torch.empty(0))]
-        return _Tensors(*(torch.cat(part) for part in zip(*pairs, strict=True)))
-    return _convert(data(), name) if callable(data) else _Tensors(*_pair(data, name))
+        return _Tensors([_pair(batch, labels) for batch in data])
+    return _convert(data(), labels) if callable(data) else _Tensors([_pair(data, labels)])

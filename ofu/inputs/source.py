@@ -1,7 +1,8 @@
 """A method's labelled source data, and the statistics computed from it once."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ofu import storage
 from ofu.errors import OfuError
+from ofu.inputs.cache import can_write
 from ofu.inputs.examples import Data, Examples, as_examples
 from ofu.nn.state import copied
 
@@ -43,9 +45,15 @@ class Source:
     VALUES_PER_BATCH = 400_000
     """About 128 CIFAR images, whose activations still fit a CPU's cache. A GPU takes eight times as many."""
 
-    def __init__(self, val: Data | None, train: Data | None, examples: dict[str, Examples]) -> None:
+    def __init__(
+        self,
+        val: Data | None,
+        train: Data | None,
+        examples: dict[str, Examples],
+        classes: Sequence[str] | None = None,
+    ) -> None:
         self._data = {name: data for name, data in (("val", val), ("train", train)) if data is not None}
-        self._examples = examples
+        self._examples, self._classes = examples, classes
         self.kept: dict[str, Any] = {}
         """The statistics that travel with the saved state."""
         self._unsaved: dict[str, Any] = {}
@@ -67,7 +75,7 @@ class Source:
         self.require(part)
         part = self._resolve(part)
         if part not in self._examples:
-            self._examples[part] = as_examples(self._data[part], part)
+            self._examples[part] = as_examples(self._data[part], part, self._classes)
         return self._examples[part]
 
     def batches(
@@ -98,6 +106,10 @@ class Source:
             repr((key, prints, storage.code_digest())).encode(), digest_size=16
         ).hexdigest()
         path = storage.cache_folder() / "statistics" / f"{name}.pt"
-        if not path.exists():
-            storage.write({"value": copied(compute())}, path)
-        return storage.read(path)["value"]
+        with suppress(OfuError, OSError):  # It is absent, or damaged.
+            return storage.read(path)["value"]
+        value = copied(compute())
+        if can_write(path.parent):
+            with suppress(OfuError):  # The disk is full.
+                storage.write({"value": value}, path)
+        return value

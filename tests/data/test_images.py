@@ -1,21 +1,27 @@
 """Image files and class folders, as people really save them."""
 
+import io
 import shutil
 import struct
 import unicodedata
+import warnings
 import zlib
+from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+import torchvision.transforms.functional as TF
+from PIL import Image, ImageOps
 
 import official
 from ofu import OfuError
 from ofu.data.catalog import load_corpus
-from ofu.data.images import list_images, read_image
+from ofu.data.files import list_images
+from ofu.data.images import UPLOAD_FORMATS, TooManyPixels, decode_image, read_image
 from ofu.data.sets import Geometry
-from ofu.data.splits import split
+from ofu.data.splits import split, split_for_outside_model
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 10), dtype=np.uint8)
 COLOUR = np.random.default_rng(1).integers(0, 256, (6, 10, 3), dtype=np.uint8)
@@ -61,6 +67,7 @@ def test_exif_rotation_is_undone(tag, stored, tmp_path):
     assert np.array_equal(decoded(tmp_path / "a.png"), COLOUR)
 
 
+@pytest.mark.filterwarnings("ignore:::PIL.*")
 def test_a_huge_image_is_refused_from_its_header(tmp_path):
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
@@ -179,3 +186,132 @@ def test_the_bundled_data():
     parts = split(load_corpus("fashion_mini", "", Geometry(channels=1)))
     assert [len(part) for part in (parts.train, parts.val, parts.test)] == [6400, 1600, 2000]
     assert parts.test.labels.bincount().tolist() == [200] * 10
+
+
+def test_a_rotated_photo_with_a_mistyped_tag_is_turned_upright(tmp_path):
+    entries = [(0x0112, 3, 1, struct.pack("<I", 6)), (0x011A, 2, 3, b"72\0\0")]  # The resolution is text.
+    tags = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + tags + bytes(4)
+    Image.fromarray(np.rot90(COLOUR)).save(tmp_path / "a.png", exif=exif)
+    assert np.array_equal(decoded(tmp_path / "a.png"), COLOUR)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "jpg", "webp", "avif"])
+@pytest.mark.parametrize("tag", range(1, 9))
+def test_every_orientation_is_as_pillow_shows_it(tag, suffix, tmp_path):
+    exif, path = Image.Exif(), tmp_path / f"a.{suffix}"
+    exif[0x0112] = tag
+    Image.fromarray(COLOUR).save(path, exif=exif)
+    with Image.open(path) as file:
+        assert np.array_equal(decoded(path), ImageOps.exif_transpose(file).convert("RGB"))
+
+
+def test_a_lab_tiff_is_read_as_grey(tmp_path):
+    Image.fromarray(GREY).convert("RGB").convert("LAB").save(tmp_path / "a.tif")
+    assert np.abs(decoded(tmp_path / "a.tif", channels=1)[..., 0] - GREY.astype(int)).max() <= 2
+
+
+@pytest.mark.filterwarnings("ignore:::PIL.*")
+@pytest.mark.parametrize("kind", UPLOAD_FORMATS)
+def test_a_damaged_file_is_read_or_refused(kind):
+    rng, file = np.random.default_rng(0), io.BytesIO()
+    Image.fromarray(rng.integers(0, 256, (24, 24, 3), dtype=np.uint8)).save(file, kind)
+    whole, geometry = file.getvalue(), Geometry((8, 8))
+    with pytest.raises(OfuError, match="Cannot read the image"):
+        decode_image(whole[: len(whole) // 2], geometry)
+    for start in rng.integers(0, 300, 20):
+        with suppress(OfuError):
+            damaged = whole[:start] + rng.bytes(4) + whole[start + 4 :]
+            assert decode_image(damaged, geometry, max_pixels=10**5).shape == (3, 8, 8)
+
+
+def test_bytes_decode_as_the_file_does_up_to_a_limit(tmp_path):
+    Image.fromarray(COLOUR).save(tmp_path / "a.png")
+    content = (tmp_path / "a.png").read_bytes()
+    assert np.array_equal(decode_image(content, Geometry(), max_pixels=60).permute(1, 2, 0), COLOUR)
+    with pytest.raises(TooManyPixels, match="limit of 59"):
+        decode_image(content, Geometry(), max_pixels=59)
+    Image.fromarray(COLOUR).save(tmp_path / "a.eps")
+    with pytest.raises(OfuError, match="no known image type"):
+        decode_image((tmp_path / "a.eps").read_bytes(), Geometry())
+
+
+@pytest.mark.parametrize(("side", "size", "reduced"), [(1200, 64, True), (1200, 224, False), (600, 8, False)])
+def test_only_a_jpeg_far_larger_than_the_model_takes_is_decoded_smaller(side, size, reduced, tmp_path):
+    exif, path = Image.Exif(), tmp_path / "a.jpg"
+    exif[0x0112] = 6
+    Image.fromarray(COLOUR).resize((side, side * 2 // 3), Image.Resampling.NEAREST).save(path, exif=exif)
+    with Image.open(path) as file:
+        exact = np.array(ImageOps.fit(ImageOps.exif_transpose(file), (size, size), Image.Resampling.BILINEAR))
+    assert np.array_equal(
+        decode_image(path, Geometry((size, size), fast_decode=False)).permute(1, 2, 0), exact
+    )
+    gap = np.abs(decoded(path, size=(size, size)) - exact.astype(int))
+    assert gap.any() == reduced
+    assert gap.mean() < 1.5
+
+
+@pytest.mark.parametrize("shape", [(50, 83), (83, 50), (20, 20), (41, 90)])
+def test_the_center_rule_is_torchvisions(shape):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*shape, 3), dtype=np.uint8))
+    theirs = TF.pil_to_tensor(TF.center_crop(TF.resize(image, 32, TF.InterpolationMode.BICUBIC), 28))
+    ours = decode_image(image, Geometry((28, 28), 3, 0.875, "center", "bicubic"))
+    assert torch.equal(ours, theirs)
+
+
+def test_decoding_on_threads_leaves_warnings_alone(tmp_path, threads):
+    """A thread that enters `catch_warnings` while another is inside may leave the other's filters behind."""
+    write(tmp_path, "ab", 140)
+    with mock.patch.object(warnings, "catch_warnings", side_effect=AssertionError):
+        assert len(load_corpus("folder", tmp_path, Geometry()).parts["train"]) == 280
+
+
+def test_links_give_each_image_once(tmp_path):
+    root, outside = write(tmp_path / "root", ["day1", ".store"], 1), write(tmp_path / "outside", ["day2"], 1)
+    links = {"a-latest": "day1", "last.png": "day1/frame0.png", "stored.png": ".store/frame0.png"}
+    links |= {"far": outside / "day2", "far again": outside / "day2", "self": "self", "self.png": "self.png"}
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    assert list_images(root) == ["day1/frame0.png", "far/frame0.png", "self.png", "stored.png"]
+    with pytest.raises(OfuError, match=r"self\.png"):
+        read_image(root / "self.png")
+
+
+def test_a_link_to_a_class_is_no_class(tmp_path):
+    (write(tmp_path, "bc") / "a").symlink_to("b")
+    corpus = load_corpus("folder", tmp_path, Geometry())
+    assert (corpus.classes, corpus.parts["train"].labels.tolist()) == (["b", "c"], [0] * 4 + [1] * 4)
+
+
+def test_both_spellings_of_an_accented_folder_are_one_class(tmp_path):
+    write(tmp_path, ["café", "thé"])
+    if (tmp_path / unicodedata.normalize("NFD", "café")).exists():
+        pytest.skip("this file system has one spelling")
+    corpus = load_corpus("folder", write(tmp_path, [unicodedata.normalize("NFD", "café")]), Geometry())
+    assert (corpus.classes, corpus.parts["train"].labels.tolist()) == (["café", "thé"], [0] * 8 + [1] * 4)
+    assert len(set(corpus.parts["train"].names)) == 12
+
+
+@pytest.mark.parametrize("parts", [["val", "test"], ["Valid"], ["test"]])
+def test_a_split_needs_no_train_folder(parts, tmp_path):
+    for count, part in enumerate(parts, 1):
+        write(tmp_path / part, "ab", count)
+    corpus = load_corpus("folder", tmp_path, Geometry())
+    found = split_for_outside_model(corpus, need_test=False)
+    assert (found.classes, len(found.val), len(found.test)) == (["a", "b"], 2, 2 * len(parts))
+    with pytest.raises(OfuError, match="no train folder"):
+        split(corpus)
+
+
+@pytest.mark.parametrize("names", [["car", "train"], ["invalid/day1", "valid/day1"]])
+def test_a_class_may_have_the_name_of_a_split(names, tmp_path):
+    classes = load_corpus("folder", write(tmp_path, names), Geometry()).classes
+    assert classes == [name.removesuffix("/day1") for name in names]
+
+
+def test_a_damaged_cache_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("OFU_CACHE", str(tmp_path / "cache"))
+    first = load_corpus("folder", write(tmp_path / "data", "ab"), Geometry()).parts["train"].pixels.clone()
+    (cached,) = (tmp_path / "cache" / "images").iterdir()
+    cached.write_bytes(cached.read_bytes()[:200])
+    assert torch.equal(load_corpus("folder", tmp_path / "data", Geometry()).parts["train"].pixels, first)

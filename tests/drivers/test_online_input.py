@@ -143,7 +143,7 @@ def test_source_data_may_come_in_any_form(case, form):
         ("a/folder", "images and class numbers"),
         (TensorDataset(toys.VAL[0]), "images and class numbers"),
         ((toys.VAL[0], toys.VAL[1][:5]), "90 images and 5 labels"),
-        ((toys.VAL[0], torch.eye(3)[toys.VAL[1]]), "whole class numbers"),
+        ((toys.VAL[0], 1 - torch.eye(3)[toys.VAL[1]]), "whole class numbers"),
         ((toys.VAL[0], toys.VAL[1] + 1), "labels from 1 to 3"),
         ((toys.VAL[0][:0], toys.VAL[1][:0]), "no examples"),
         ((toys.VAL[0][:, :2], toys.VAL[1]), "from the source data"),
