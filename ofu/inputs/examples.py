@@ -72,7 +72,7 @@ class Examples:
         raise NotImplementedError
 
     def read(self, batches: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """The examples at each tensor of positions, in order. A batch is cut where the images' size changes."""
+        """The examples at each tensor of positions. A batch is cut where the images' size changes."""
         raise NotImplementedError
 
     def fingerprint(self) -> str | None:
