@@ -1,0 +1,118 @@
+"""A stream's bounded memory of its past images. It lives on the CPU."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ofu.seeding import generator
+
+WINDOW = 1000
+"""Accuracy is given over this many scored images."""
+RECENT = 1024
+"""The features of this many images are kept, so that they can be reviewed and their labels can teach."""
+WIDTH = 512
+"""Wider features are folded to this many values."""
+TOP = 16
+"""Of an image's logits, this many of the largest are kept."""
+NONE = -1
+"""In a column of classes or positions, where there is none."""
+
+Rows = dict[str, Tensor]
+"""A table: columns of equal length."""
+
+
+def take(rows: Rows, index: Tensor | slice) -> Rows:
+    return {name: column[index] for name, column in rows.items()}
+
+
+def join(first: Rows, second: Rows) -> Rows:
+    return {name: torch.cat([first[name], column]) for name, column in second.items()} if first else second
+
+
+class Ring:
+    """Columns for the latest `capacity` images of a stream, addressed by the images' running numbers."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.end = capacity, 0
+        self.columns: Rows = {}
+
+    @property
+    def start(self) -> int:
+        return max(0, self.end - self.capacity)
+
+    def append(self, count: int, rows: Rows) -> None:
+        """Add `count` images. A column that is not given keeps stale values in their rows."""
+        self.end += count
+        kept = min(count, self.capacity)
+        self.write(torch.arange(self.end - kept, self.end), take(rows, slice(count - kept, None)))
+
+    def write(self, positions: Tensor, rows: Rows) -> None:
+        slots = positions % self.capacity
+        for name, values in rows.items():
+            if name not in self.columns:
+                self.columns[name] = values.new_zeros(self.capacity, *values.shape[1:])
+            self.columns[name][slots] = values
+
+    def read(self, positions: Tensor, *names: str) -> Rows:
+        slots = positions % self.capacity
+        return {name: self.columns[name].index_select(0, slots) for name in names or self.columns}
+
+    def column(self, name: str) -> Tensor:
+        """From the oldest image to the newest."""
+        values = self.columns[name]
+        return (
+            values[: self.end] if self.end <= self.capacity else values.roll(-(self.end % self.capacity), 0)
+        )
+
+    def where(self, name: str) -> Tensor:
+        """The positions at which a column is true, in order."""
+        return self.column(name).nonzero()[:, 0] + self.start if self.columns else torch.arange(0)
+
+    def state(self) -> dict[str, Any]:
+        return {"end": self.end, "columns": self.columns}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """The saved ring may have had another capacity. Images that it no longer held are all zeros."""
+        self.end, self.columns = state["end"], {}
+        for name, column in state["columns"].items():
+            positions = torch.arange(max(self.start, self.end - len(column)), self.end)
+            self.write(positions, {name: column[positions % len(column)]})
+
+
+def fold(features: Tensor, signs: Tensor | None) -> Tensor:
+    """A count sketch: values are added up in `WIDTH` bins with random signs, which keeps inner products."""
+    if signs is None:
+        return features
+    padded = F.pad(features * signs, (0, -features.shape[1] % WIDTH))
+    return padded.unflatten(1, (-1, WIDTH)).sum(1)
+
+
+def signs_for(width: int) -> Tensor | None:
+    """The signs that `fold` needs for features of this width."""
+    return None if width <= WIDTH else torch.randint(2, (width,), generator=generator("fold")) * 2.0 - 1
+
+
+def directions(features: Tensor, centre: Tensor) -> Tensor:
+    """Unit vectors from `centre`, whose inner products say how alike two images are."""
+    return F.normalize(features.float() - centre, dim=1)
+
+
+def shorten(logits: Tensor) -> Rows:
+    """The `TOP` largest log-probabilities and their classes, largest first."""
+    top, classes = logits.log_softmax(1).topk(min(TOP, logits.shape[1]), 1)
+    return {"top": top.clamp_min(-60).half(), "classes": classes.short()}
+
+
+def tail(top: Tensor, classes: int) -> Tensor:
+    """(N, 1): the log-probability of each class that `shorten` left out, if they share the rest evenly."""
+    left = (1 - top.float().exp().sum(1, keepdim=True)).clamp_min(1e-4) / max(1, classes - top.shape[1])
+    return left.log().minimum(top[:, -1:].float())
+
+
+def lengthen(rows: Rows, classes: int) -> Tensor:
+    """(N, K) log-probabilities from what `shorten` kept."""
+    return (
+        tail(rows["top"], classes).repeat(1, classes).scatter(1, rows["classes"].long(), rows["top"].float())
+    )
