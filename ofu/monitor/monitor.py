@@ -321,12 +321,12 @@ class Monitor:
         counts["alerts"] = self.alerts_raised
         return signals | {name: float(count) for name, count in counts.items() if count}
 
-    def carry_over(self, old: "Monitor") -> None:
-        """Go on from the monitor of an earlier model. Its images can no longer be labelled."""
-        self._alerts.extend(old.alerts)
-        self.seen = self.assessed = old.seen
-        self.steps, self.counts, self.alerts_raised = old.steps, dict(old.counts), old.alerts_raised
-        self.history.skip_to(old.seen, old.history.counted)
+    def carry_over(self, old: dict[str, Any]) -> None:
+        """Go on from the `state` of an earlier model's monitor. Its images can no longer be labelled."""
+        self._alerts.extend(Alert(*alert) for alert in old["alerts"])
+        self.seen = self.assessed = old["seen"]
+        self.steps, self.counts, self.alerts_raised = old["steps"], dict(old["counts"]), old["alerts_raised"]
+        self.history.skip_to(old["seen"], old["history"]["counts"][0])
 
     PLAIN = (
         *("seen", "steps", "assessed", "space", "width", "alerts_raised", "counts"),
