@@ -14,14 +14,24 @@ from ofu.methods.test_time.laplacian import Laplacian
 from ofu.methods.test_time.norm_statistics import NormStatistics
 from ofu.methods.test_time.note import NOTE
 from ofu.methods.test_time.ods import DistributionTracker, PredictionOptimiser, WeightedLoss
+from ofu.methods.test_time.roid import ROID, BatchPrior
+from ofu.methods.test_time.rotta import RoTTA
+from ofu.methods.test_time.sar import SAR
+from ofu.methods.test_time.t3a import T3A
 from ofu.methods.test_time.tent import Tent
+from ofu.methods.test_time.tribe import TRIBE
 
 __all__ = [
     "ATLAS",
     "EATA",
     "LAME",
     "NOTE",
+    "ROID",
+    "SAR",
+    "T3A",
+    "TRIBE",
     "UOGD",
+    "BatchPrior",
     "CautiousReweight",
     "CoTTA",
     "DistributionTracker",
@@ -33,6 +43,7 @@ __all__ = [
     "PredictionOptimiser",
     "PriorMatchedNorm",
     "Reweight",
+    "RoTTA",
     "Tent",
     "WeightedLoss",
 ]

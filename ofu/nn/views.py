@@ -1,4 +1,4 @@
-"""CoTTA's augmentation."""
+"""The augmentation of CoTTA, RoTTA, ROID and TRIBE."""
 
 import math
 
@@ -9,10 +9,11 @@ from torch import Tensor
 LUMA = torch.tensor([0.299, 0.587, 0.114])
 
 
-def teacher_view(pixels: Tensor, draw: torch.Generator) -> Tensor:
+def teacher_view(pixels: Tensor, draw: torch.Generator, mild: bool = False) -> Tensor:
     """Colour, gamma, an affine map, blur, a flip and noise, on images in [0, 1].
 
     All but the noise is drawn once for the batch, whose statistics would otherwise mix different changes.
+    ROID's `mild` view has no blur or noise, and fills its borders by reflection.
     """
 
     def between(low: float, high: float) -> float:
@@ -36,12 +37,14 @@ def teacher_view(pixels: Tensor, draw: torch.Generator) -> Tensor:
         ]
     ).to(x.device, non_blocking=True)
     grid = F.affine_grid(transform[None], [1, 1, height, width], align_corners=False)
-    x = F.grid_sample(x, grid.expand(len(x), -1, -1, -1), padding_mode="border", align_corners=False)
+    borders = "reflection" if mild else "border"
+    x = F.grid_sample(x, grid.expand(len(x), -1, -1, -1), padding_mode=borders, align_corners=False)
 
-    x = _blur(x, between(0.001, 0.5))
-    noise = torch.randn(x.shape, device=x.device, generator=on_device(draw, x.device))
+    if not mild:
+        x = _blur(x, between(0.001, 0.5))
+        x.add_(torch.randn(x.shape, device=x.device, generator=on_device(draw, x.device)), alpha=0.005)
     # Written into the input's memory layout, which the model may be faster in.
-    return torch.empty_like(pixels, dtype=x.dtype).copy_(x.add_(noise, alpha=0.005).clamp_(0, 1))
+    return torch.empty_like(pixels, dtype=x.dtype).copy_(x.clamp_(0, 1))
 
 
 def on_device(draw: torch.Generator, device: torch.device) -> torch.Generator:

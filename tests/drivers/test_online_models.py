@@ -24,6 +24,7 @@ NORMS = {
     "none": nn.Identity,
 }
 QUICK = {"note": {"period": 8}, "note_lame": {"period": 8}, "eata": {"margin": 1.0}}
+QUICK |= {"rotta": {"period": 8, "teacher_rate": 0.5}, "tribe": {"margin": 1.0}}
 
 
 def matcher(norm, classes):
@@ -44,7 +45,7 @@ def adapts_or_advises(case, norm, classes):
     name, _ = harness.CASES[case]
     more = QUICK.get(name, {}) | {"tau": 2}
     if (name == "bn" and norm != "BatchNorm") or (
-        norm == "none" and name in ("tent", "eata", "note", "note_lame")
+        norm == "none" and name in ("tent", "eata", "note", "note_lame", "sar", "roid", "rotta", "tribe")
     ):
         with pytest.raises(ofu.OfuError, match=r"has none\. Use "):
             online(case, model, val=(x, y), train=(x, y), **more)

@@ -1,17 +1,17 @@
 """CoTTA: a mean teacher, averaged over augmentations, with stochastic restoration."""
 
 import math
-import warnings
 
 import torch
 from torch import Tensor, nn
 
 from ofu.engine.step import Step
-from ofu.errors import OfuError, OfuWarning, check_number
+from ofu.errors import OfuError, check_number
+from ofu.methods.test_time.augmentation import augmented, check_images
 from ofu.methods.test_time.norm_statistics import Ruled, method_rule
 from ofu.methods.test_time.tent import Descent, cross_entropy
 from ofu.nn.network import Network, Output
-from ofu.nn.views import on_device, teacher_view
+from ofu.nn.views import on_device
 
 TEACHER = "teacher"
 """The note that holds the teacher's `Output`: its features on the plain batch, and the target logits."""
@@ -68,10 +68,8 @@ class CoTTA(Descent):
 
     def refine(self, step: Step) -> Tensor:
         x = step.inputs
-        if self.augmentations and x.ndim != 4:
-            raise OfuError(
-                f"CoTTA augments images (B, C, H, W), not the shape {tuple(x.shape)}. Set augmentations=0."
-            )
+        if self.augmentations:
+            check_images(x, "CoTTA", "augmentations=0")
         features, logits = self.teach(x)
         if self.augmentations and self.anchor(x).logits.softmax(1).amax(1).mean() < self.threshold:
             logits = self._over_views(x)
@@ -79,12 +77,8 @@ class CoTTA(Descent):
         return logits
 
     def _over_views(self, x: Tensor) -> Tensor:
-        normalisation, draw = self.context.normalisation, self.context.draw("views")
-        pixels = normalisation.undo(x)
-        if (pixels - 0.5).abs().max() > 1:
-            message = "CoTTA augments images in [0, 1], and these lie far outside. Give mean= and std=."
-            warnings.warn(message, OfuWarning, stacklevel=2)
-        views = (normalisation(teacher_view(pixels, draw)) for _ in range(self.augmentations))
+        draw = self.context.draw("views")
+        views = (augmented(self.context, x, draw) for _ in range(self.augmentations))
         return torch.stack([self.teach(view).logits for view in views]).mean(0)
 
     def learn(self, step: Step) -> None:

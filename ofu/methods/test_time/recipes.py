@@ -13,7 +13,12 @@ from ofu.methods.test_time.laplacian import Laplacian
 from ofu.methods.test_time.norm_statistics import NormStatistics
 from ofu.methods.test_time.note import NOTE
 from ofu.methods.test_time.ods import DistributionTracker, PredictionOptimiser, WeightedLoss
+from ofu.methods.test_time.roid import ROID, BatchPrior
+from ofu.methods.test_time.rotta import RoTTA
+from ofu.methods.test_time.sar import SAR
+from ofu.methods.test_time.t3a import T3A
 from ofu.methods.test_time.tent import Tent
+from ofu.methods.test_time.tribe import TRIBE
 from ofu.options import Options
 
 
@@ -39,17 +44,28 @@ def under_ods(base: Recipe) -> Recipe:
     return lambda options: base(options) + ods(options)
 
 
-def recipe(norm: str, learner: Callable[..., Adapter] | None = None, lame: bool = False) -> Recipe:
-    """Statistics (`norm` by default), then an update of the weights, then LAME, then ODS."""
+def _lame(options: Options) -> Adapter:
+    return LAME(options.make(Laplacian))
+
+
+def recipe(
+    norm: str | None,
+    learner: Callable[..., Adapter] | None = None,
+    refiner: Callable[[Options], Adapter] | None = None,
+) -> Recipe:
+    """Statistics, then an update of the weights, then a correction of the prediction, then ODS.
+
+    `norm` is the default choice of statistics, or None for a learner that keeps its own.
+    """
 
     def compose(options: Options) -> list[Adapter]:
-        parts: list[Adapter] = [
-            options.make(NormStatistics, defaults={"norm": norm}, required=learner is None)
-        ]
+        parts: list[Adapter] = []
+        if norm is not None:
+            parts.append(options.make(NormStatistics, defaults={"norm": norm}, required=learner is None))
         if learner is not None:
             parts.append(options.make(learner))
-        if lame:
-            parts.append(LAME(options.make(Laplacian)))
+        if refiner is not None:
+            parts.append(refiner(options))
         return parts
 
     return under_ods(compose)
@@ -61,8 +77,13 @@ RECIPES: dict[str, Recipe] = {
     "bn": recipe("batch"),
     "tent": recipe("batch", Tent),
     "eata": recipe("batch", EATA),
-    "lame": recipe("frozen", lame=True),
+    "lame": recipe("frozen", refiner=_lame),
     "cotta": recipe("batch", CoTTA),
     "note": recipe("iabn", NOTE),
-    "note_lame": recipe("iabn", NOTE, lame=True),
+    "note_lame": recipe("iabn", NOTE, _lame),
+    "sar": recipe("batch", SAR),
+    "rotta": recipe(None, RoTTA),
+    "roid": recipe("batch", ROID, lambda options: options.make(BatchPrior)),
+    "tribe": recipe(None, TRIBE),
+    "t3a": recipe("frozen", refiner=lambda options: options.make(T3A)),
 }

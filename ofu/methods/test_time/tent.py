@@ -12,25 +12,34 @@ from torch.nn.modules.batchnorm import _NormBase
 from ofu.engine.adapter import Adapter
 from ofu.engine.step import Step
 from ofu.errors import OfuError, check_number
+from ofu.nn.network import Network
 
 log = logging.getLogger(__name__)
 CLASS_WEIGHTS = "class weights"
 """The note, of shape (K,), by which a step's loss is to weigh the classes."""
+OPTIMISERS = ("adam", "sgd")
+
+
+def class_weighted(terms: Tensor, step: Step) -> Tensor:
+    """Each row's sum over the classes, with the step's class weights if it has any."""
+    weights = step.notes.get(CLASS_WEIGHTS)
+    return (terms if weights is None else terms * weights).sum(1)
 
 
 def cross_entropy(logits: Tensor, step: Step, target: Tensor | None = None) -> Tensor:
     """−Σ_k S_k t_k ln p_k for each row, with the step's class weights S. Without a target, t is p itself."""
     log_p = logits.log_softmax(1)
-    terms = (log_p.exp() if target is None else target) * log_p
-    weights = step.notes.get(CLASS_WEIGHTS)
-    return -(terms if weights is None else terms * weights).sum(1)
+    return -class_weighted((log_p.exp() if target is None else target) * log_p, step)
 
 
 class Descent(Adapter):
-    """Adam on some of the model's parameters."""
+    """Gradient descent on some of a network's parameters."""
 
     alters_model = True
     stateful: tuple[str, ...] = ("optimiser", "loss")
+    algorithm = "adam"
+    """One of `OPTIMISERS`. SGD has momentum 0.9."""
+    nesterov = False
 
     def __init__(self, lr: float) -> None:
         check_number("lr", lr)
@@ -40,17 +49,26 @@ class Descent(Adapter):
         """The parameters to update, by name."""
         raise NotImplementedError
 
+    def learner(self) -> Network:
+        """The network that is trained: by default, the one that predicts."""
+        return self.context.network
+
     def start(self) -> None:
-        model = self.context.network.model
+        model = self.learner().model
         chosen = self.choose(model)
         self.parameters = list(chosen.values())
-        # The fused kernel reads memory in order, so a state saved in another layout would be scrambled.
-        fused = all(parameter.ndim == 1 for parameter in self.parameters)
-        self.optimiser = torch.optim.Adam(self.parameters, self.lr, fused=fused, foreach=not fused)
+        self.optimiser = self._optimiser()
         self.loss: Tensor | None = None
         if not self.announced:  # A reset starts the method again, on the same parameters.
             self._announce(model, chosen)
             self.announced = True
+
+    def _optimiser(self) -> torch.optim.Optimizer:
+        if self.algorithm == "sgd":
+            return torch.optim.SGD(self.parameters, self.lr, 0.9, nesterov=self.nesterov, foreach=True)
+        # The fused kernel reads memory in order, so a state saved in another layout would be scrambled.
+        fused = all(parameter.ndim == 1 for parameter in self.parameters)
+        return torch.optim.Adam(self.parameters, self.lr, fused=fused, foreach=not fused)
 
     def _announce(self, model: nn.Module, chosen: dict[str, nn.Parameter]) -> None:
         owners = {name.rpartition(".")[0] for name in chosen}

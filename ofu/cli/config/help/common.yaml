@@ -165,6 +165,18 @@ options:
     memory: The images in the class-balanced memory.
     period: The images between updates.
     momentum: How far the normalisation statistics move at each update.
+    optimiser: The optimiser, adam or sgd.
+    radius: The length of the move uphill before the gradient is taken.
+    frozen_share: The share of the normalisation layers, counted from the last, that is not trained.
+    collapse: The average loss below which the weights are reset.
+    pull: How far the weights move back toward the source's after each step.
+    augment: Whether the method also learns from augmented views of the images.
+    correction: How the batch's mean prediction corrects the logits, multiply (as published), add or none.
+    teacher_rate: How far the teacher's weights move toward the student's at each update.
+    tribe.momentum: How far each image moves the normalisation statistics of its predicted class.
+    sharing: The share of a class's change of statistics that goes to all classes.
+    anchoring: The weight of the distance from the source weights' logits.
+    supports: The features that each class's prototype is made from.
     images: The latest images whose class mix is estimated.
     base: The label-shift method underneath.
     ensemble: The checkpoints of other models that vote on the labels.
