@@ -55,16 +55,17 @@ data:
   root: null
   size: null
   channels: 3
+  fast_decode: true
 
 model:
-  name: null          # also timm/<name>, torchvision/<name> or package.module:factory
+  name: null
   weights: null
   args: {}
   iabn: false
   mean: null
   std: null
-  size: null          # a side or [height,width]; null: the size of the data
-  crop: 1.0           # the central share of each image that is kept
-  classes: null       # a list, a text file with one a line, or a count; null: the data's folder names
+  size: null
+  crop: null
+  classes: null
   head: null
   source_prior: null

@@ -18,12 +18,16 @@ batch_size: 64
 calibration: bias  # bias (temperature and class biases), temperature or none
 split_seed: 0
 
+data:
+  fast_decode: true
+
 model:
-  args: {}       # more arguments for the architecture, such as +model.args.pretrained=true
-  weights: null  # start from this file
-  mean: null     # input normalisation; null measures it on the training set
+  args: {}
+  pretrained: false
+  weights: null
+  mean: null
   std: null
-  iabn: false    # train with NOTE's instance-aware BatchNorm
+  iabn: false
 
 trainer:
   max_epochs: 8

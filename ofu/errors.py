@@ -45,6 +45,11 @@ def did_you_mean(value: str, choices: Collection[str]) -> str:
     return f" Did you mean {near[0]!r}?" if near else ""
 
 
+def check_switch(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise OfuError(f"{name} must be true or false, not {value!r}.")
+
+
 def check_number(
     name: str,
     value: object,

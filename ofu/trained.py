@@ -1,23 +1,46 @@
 """A classifier with everything needed to use it, and the `model.ckpt` that holds one."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from ofu import storage
+from ofu.data.images import decode_image
 from ofu.data.sets import Geometry
 from ofu.errors import OfuError
 from ofu.nn.models import build_model, is_import_path
 from ofu.nn.normalise import Normalisation
 from ofu.nn.weights import load_weights
 
+Picture = str | Path | bytes | Image.Image | np.ndarray
+_RULES = ("resize", "interpolation")
+
 
 @dataclass
 class Trained:
-    """`model` takes normalised images. For one trained by ofu, its head includes the calibration."""
+    """A classifier with what is needed to use it, as `load_model` returns it.
+
+    Attributes:
+        model: The network, in eval mode. It takes a batch from `preprocess`, and its head includes the
+            calibration.
+        architecture: The `name`, `args` and `iabn` that the network was built from.
+        classes: The class names, in the order of the outputs.
+        geometry: The `size`, `channels` and `crop` that images are brought to.
+        normalisation: The `mean` and `std` of pixels in [0, 1]. Call it on a batch of pixels to normalise it.
+        head: The name of the last linear layer.
+        source_prior: Each class's share of the training set.
+        calibration: The `kind`, `temperature` and `bias` that were folded into the head.
+        ssl_weights: The weights of the self-supervised head, under the loss's name.
+        data: The `name` and `root` of the training data.
+        split: The names of the `val` and `test` images.
+        metrics: The accuracy, loss and calibration error on those two sets.
+    """
 
     model: nn.Module
     architecture: dict[str, Any]
@@ -32,13 +55,39 @@ class Trained:
     split: dict[str, list[str]] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
 
+    def preprocess(self, images: Picture | Sequence[Picture]) -> Tensor:
+        """Decode, turn, resize and normalise images as training did.
+
+        Args:
+            images: A path, a file's bytes, a Pillow image or a uint8 array of shape (height, width, 3); or a
+                list of them.
+
+        Returns:
+            A (channels, height, width) tensor for one image, as a torchvision transform gives, and a batch
+            for a list.
+        """
+        if isinstance(images, list | tuple):
+            nothing = torch.empty(0, self.geometry.channels, *(self.geometry.size or ()))
+            return torch.stack([self.preprocess(image) for image in images]) if images else nothing
+        if isinstance(images, np.ndarray) and images.dtype == np.uint8 and _is_picture(images.shape):
+            images = Image.fromarray(images)
+        if not isinstance(images, str | Path | bytes | Image.Image):
+            raise OfuError(
+                f"Cannot preprocess this {type(images).__name__}. Give a path, a file's bytes, a Pillow "
+                "image or a uint8 array of shape (height, width, 3). For a batch, call normalisation."
+            )
+        return self.normalisation(decode_image(images, self.geometry)).contiguous()
+
     def preprocessing(self) -> dict[str, Any]:
+        """The steps of `preprocess`, as plain values. The default rules of resizing are left out."""
+        rules = {name: getattr(self.geometry, name) for name in _RULES}
         return {
             "size": list(self.geometry.size or ()),
             "channels": self.geometry.channels,
             "crop": self.geometry.crop,
             "mean": self.normalisation.mean,
             "std": self.normalisation.std,
+            **{name: rule for name, rule in rules.items() if rule != getattr(Geometry, name)},
         }
 
     def save(self, path: str | Path) -> None:
@@ -68,6 +117,10 @@ _PLAIN = (
 )
 
 
+def _is_picture(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 or (len(shape) == 3 and shape[2] in (3, 4))
+
+
 def assemble(architecture: dict[str, Any], classes: int, channels: int) -> nn.Module:
     """An untrained model from its description: `name`, `args`, and whether it uses `iabn`."""
     model = build_model(architecture["name"], classes, channels, **architecture["args"])
@@ -81,8 +134,21 @@ def assemble(architecture: dict[str, Any], classes: int, channels: int) -> nn.Mo
 def load_model(path: str | Path, *, trust: str | None = None) -> Trained:
     """Open a `model.ckpt` from train.py.
 
-    An architecture given by import path is code, so it is imported only if `trust` repeats that path.
+    Args:
+        path: The file, or the run's folder.
+        trust: An architecture given by import path is code, so it is imported only if this repeats that path.
+
+    Returns:
+        A `Trained`, with the `model`, its `classes` and a way to `preprocess` images for it.
+
+    Example:
+        ```python
+        trained = ofu.load_model("runs/train/model.ckpt")
+        logits = trained.model(trained.preprocess(["a.jpg", "b.jpg"]))
+        names = [trained.classes[k] for k in logits.argmax(1)]
+        ```
     """
+    path = Path(path) / "model.ckpt" if Path(path).is_dir() else path
     content = storage.read(path)
     storage.check_stamp(content, "model", path)
     name = content["architecture"]["name"]
@@ -92,6 +158,7 @@ def load_model(path: str | Path, *, trust: str | None = None) -> Trained:
         )
     steps = content["preprocessing"]
     geometry = Geometry.of(steps["size"], steps["channels"], steps["crop"])
+    geometry = replace(geometry, **{name: steps[name] for name in _RULES if name in steps})
     with torch.random.fork_rng(devices=[]):
         model = assemble(content["architecture"], len(content["classes"]), geometry.channels)
     load_weights(model, content["state_dict"], path)

@@ -6,18 +6,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ofu.cli.config.model_options import architecture_in, load_given_weights
+from ofu.cli.config.model_options import DOWNLOAD_ARGS, Blueprint, has_publisher
 from ofu.cli.program import Config
 from ofu.data.catalog import load_corpus
 from ofu.data.folder import class_names, usual_size
 from ofu.data.sets import Geometry
 from ofu.data.splits import Splits, split, split_for_outside_model
-from ofu.errors import OfuError, check_number
+from ofu.data.table import is_table
+from ofu.errors import OfuError, check_number, check_switch
 from ofu.inputs.classes import distinct
 from ofu.limits import MAX_CLASSES, check_limit
+from ofu.nn.models import library_of
 from ofu.nn.normalise import Normalisation
 from ofu.seeding import seeded
-from ofu.trained import Trained, assemble, load_model
+from ofu.trained import Trained, load_model
 
 log = logging.getLogger(__name__)
 FROM_CHECKPOINT = ("mean", "std", "size", "classes", "head", "source_prior")
@@ -33,6 +35,7 @@ class Deployment:
         )
         self.outside = model["weights"] is not None or (model["name"] is not None and not ckpt_given)
         self.data_name, self.data_root = data["name"], data["root"]
+        check_switch("data.fast_decode", data["fast_decode"])
         if self.outside:
             if ckpt_given:
                 raise OfuError(
@@ -56,18 +59,22 @@ class Deployment:
         if not path.exists():
             advice = "Repeat the run's first command" if saved else "Run train.py (ofu-train) first"
             raise OfuError(f"{path} does not exist. {advice}, or give ckpt=, or model= and model.weights=.")
-        self.trained = load_model(path / "model.ckpt" if path.is_dir() else path, trust=model["name"])
+        self.trained = load_model(path, trust=model["name"])
+        self.trained.geometry = replace(self.trained.geometry, fast_decode=data["fast_decode"])
         self.classes: list[str] | None = self.trained.classes
         self.geometry = self.trained.geometry
         if self.data_name is None:
             self.data_name = self.trained.data["name"]
             self.data_root = self.trained.data["root"] if self.data_root is None else self.data_root
+            if is_table(str(self.data_root)):
+                self.data_name = "folder"
 
     @cached_property
     def splits(self) -> Splits:
         if self.data_name is None or self.data_root is None:
             raise OfuError(
-                "Give data.root=, a labelled folder; or stream.path= with a method that needs no source data."
+                "Give data.root=, a labelled folder or table; "
+                "or stream.path= with a method that needs no source data."
             )
         corpus = load_corpus(self.data_name, str(self.data_root), self.geometry, self.classes)
         if self.outside or "train" not in corpus.parts:
@@ -77,22 +84,25 @@ class Deployment:
     def _outside_model(self, options: Config, data: Config) -> Trained:
         if options["name"] is None:
             raise OfuError("model.weights needs its architecture: give model= or model.name=.")
-        if options["weights"] is None and not {"pretrained", "weights"} & set(options["args"]):
-            raise OfuError(f"Give model.weights=, the file with the weights of {options['name']}.")
-        self.geometry = Geometry.of(options["size"] or data["size"], data["channels"], options["crop"])
+        size, channels = options["size"] or data["size"], data["channels"]
+        brings_its_own = _brings_its_own(options)
         self.classes = _classes(options["classes"])
-        normalisation = Normalisation(options["mean"], options["std"])
-        normalisation.check(self.geometry.channels)
-        if options["mean"] is None and options["std"] is None:
+        geometry, default = Geometry.of(size, channels), Normalisation()
+        blueprint = Blueprint.of(options, channels, size, pretrained=brings_its_own)
+        if brings_its_own and blueprint.published is not None:
+            geometry, default = blueprint.published.geometry, blueprint.published.normalisation
+            self.classes = _published_classes(options, blueprint.published.classes, self.classes)
+        elif options["mean"] is None and options["std"] is None:
             log.warning("With no model.mean and model.std, the model gets pixels in [0, 1].")
+        crop = geometry.crop if options["crop"] is None else Geometry.of(None, crop=options["crop"]).crop
+        self.geometry = replace(geometry, crop=crop, fast_decode=data["fast_decode"])
+        normalisation = default.replace(options["mean"], options["std"])
+        normalisation.check(channels)
         if self.classes is None or self.geometry.size is None:
             self._learn_shape()
         assert self.classes is not None
-        architecture = architecture_in(options)
         with seeded("outside model"):
-            model = assemble(architecture, len(self.classes), self.geometry.channels)
-        if options["weights"] is not None:
-            load_given_weights(model, options)
+            model, architecture = blueprint.build(len(self.classes), channels, training=False)
         return Trained(
             model.eval(),
             architecture,
@@ -108,17 +118,46 @@ class Deployment:
         if self.data_name is not None or self.stream_path is None:
             self.classes, self.geometry = self.splits.classes, self.splits.geometry
             return
+        path = self.stream_path
+        if path.is_file() and not is_table(path):
+            key = "model.classes" if self.classes is None else "model.size"
+            raise OfuError(f"Give {key}= or data.root=, since {path} does not tell what the model expects.")
         if self.classes is None:
             try:
-                self.classes = class_names(self.stream_path)
+                self.classes = class_names(path)
             except OfuError as error:
                 raise OfuError(f"Give model.classes= or data.root=, for the class names. {error}") from error
             log.warning(
-                "The folders in %s, from %r to %r, are taken as the classes and as the images' labels. "
-                "If they are not classes, give model.classes=.",
-                *(self.stream_path, self.classes[0], self.classes[-1]),
+                "The %s in %s, from %r to %r, are taken as the classes and as the images' labels. "
+                "If they are not the model's classes in its order, give model.classes=.",
+                *("labels" if is_table(path) else "folders", path, self.classes[0], self.classes[-1]),
             )
-        self.geometry = replace(self.geometry, size=self.geometry.size or usual_size(self.stream_path))
+        self.geometry = replace(self.geometry, size=self.geometry.size or usual_size(path))
+
+
+def _brings_its_own(options: Config) -> bool:
+    """Whether the preprocessing and the class names that are not given are the publisher's."""
+    name = str(options["name"])
+    if library_of(name) == "transformers" or options["weights"] is not None:
+        return library_of(name) == "transformers"
+    if asked := [options["args"][key] for key in DOWNLOAD_ARGS if key in options["args"]]:
+        # Whoever asks the library directly and gives a normalisation has spelt out the preprocessing.
+        return any(asked) and has_publisher(name) and options["mean"] is None and options["std"] is None
+    if library_of(name) != "timm":
+        theirs = " For the published ones, add +model.args.weights=DEFAULT." if has_publisher(name) else ""
+        raise OfuError(f"Give model.weights=, the file with the weights of {name}.{theirs}")
+    return True
+
+
+def _published_classes(options: Config, published: list[str], given: list[str] | None) -> list[str]:
+    advice = "For classes of your own, train it first: train.py with experiment=finetune."
+    if options["weights"] is None and len(published) < 2:
+        raise OfuError(f"{options['name']} is a backbone with no classifier. {advice}")
+    if options["weights"] is None and given is not None and len(given) != len(published):
+        raise OfuError(
+            f"{options['name']} has {len(published)} classes, but model.classes has {len(given)}. {advice}"
+        )
+    return given or published
 
 
 def _classes(given: Any) -> list[str] | None:

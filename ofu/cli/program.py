@@ -53,7 +53,9 @@ def launch(name: str, job: Callable[[Config], None], result: str) -> None:
     """
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves the reporting to us.
     register_sweeper(name, result)
-    presets = {f"experiment={path.stem}" for path in CONF.glob("experiment/*.yaml")}
+    presets = {
+        f"experiment={path.stem}" for path in CONF.glob("experiment/*.yaml") if path.stem != "finetune"
+    }
 
     @hydra.main(str(CONF), name, version_base="1.3")
     def entry(composed: DictConfig) -> None:

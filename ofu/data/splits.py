@@ -70,10 +70,20 @@ def split_for_outside_model(corpus: Corpus, need_test: bool) -> Splits:
     return Splits(corpus.classes, corpus.geometry, train, val, test)
 
 
-def check_every_class(images: ImageSet, classes: list[str], part: str) -> None:
+def check_parts(splits: Splits) -> None:
+    """Training needs images of every class, and some to validate on."""
+    if missing := _absent(splits.train, splits.classes):
+        raise OfuError(f"No training image of class {missing}. Add images, or remove the class.")
+    if not len(splits.val) or not len(splits.test):
+        raise OfuError("There are too few images to hold any out. Give each class at least three.")
+    if missing := _absent(splits.val, splits.classes):
+        message = f"No validation image of class {missing}, so it is left uncorrected. Add images of it."
+        warnings.warn(message, OfuWarning, stacklevel=2)
+
+
+def _absent(images: ImageSet, classes: list[str]) -> str:
     counts = images.labels.bincount(minlength=len(classes))
-    if missing := [repr(classes[k]) for k in (counts == 0).nonzero().flatten()[:10]]:
-        raise OfuError(f"No {part} image of class {', '.join(missing)}. Add images, or remove the class.")
+    return ", ".join(repr(classes[k]) for k in (counts == 0).nonzero().flatten()[:10])
 
 
 def _recall(images: ImageSet, names: list[str], part: str) -> Tensor | None:

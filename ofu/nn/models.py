@@ -1,5 +1,6 @@
-"""Classifiers by name: ofu's own, torchvision's, timm's, or any importable factory."""
+"""Classifiers by name: ofu's own, torchvision's, timm's, Hugging Face's, or any importable factory."""
 
+import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable
@@ -32,13 +33,33 @@ def is_import_path(name: str) -> bool:
     return "/" not in name and ("." in name or ":" in name)
 
 
+def library_of(name: str) -> str:
+    """Who builds the architecture: "ofu", "import", "timm", "torchvision" or "transformers"."""
+    if name in OWN:
+        return "ofu"
+    if is_import_path(name):
+        return "import"
+    prefix, slash, _ = name.partition("/")
+    return "torchvision" if not slash else prefix if prefix in ("timm", "torchvision") else "transformers"
+
+
+def import_extra(library: str) -> Any:
+    try:
+        return importlib.import_module(library)
+    except ImportError as error:
+        raise OfuError(f"This model needs {library}. Run: pip install 'ofu[{library}]'") from error
+
+
 def takes_grey(name: str) -> bool:
     """Whether the architecture can be built for one channel. The others get grey images as RGB."""
     return name in OWN or name.startswith("timm/")
 
 
 def build_model(name: str, classes: int, channels: int = 3, **arguments: Any) -> nn.Module:
-    """Build `small`, `resnet50`, `torchvision/resnet18`, `timm/convnext_tiny` or `package.module:Net`."""
+    """Build `small`, `resnet50`, `torchvision/resnet18`, `timm/convnext_tiny` or `package.module:Net`.
+
+    A Hugging Face name, such as `microsoft/resnet-50`, needs its `config` among the arguments.
+    """
     try:
         model = _build(name, classes, channels, arguments)
     except (TypeError, ValueError, RuntimeError, ImportError, AttributeError, OSError) as error:
@@ -49,17 +70,34 @@ def build_model(name: str, classes: int, channels: int = 3, **arguments: Any) ->
 
 
 def _build(name: str, classes: int, channels: int, arguments: dict[str, Any]) -> Any:
-    if name in OWN:
-        return OWN[name](classes, channels, **arguments)
-    if name.startswith("timm/"):
-        import timm
-
-        return timm.create_model(
-            name.removeprefix("timm/"), num_classes=classes, in_chans=channels, **arguments
-        )
-    if is_import_path(name):
-        factory = pkgutil.resolve_name(name)
-        if "num_classes" in inspect.signature(factory).parameters:
-            arguments = {"num_classes": classes, **arguments}
-        return factory(**arguments)
+    match library_of(name):
+        case "ofu":
+            return OWN[name](classes, channels, **arguments)
+        case "timm":
+            create = import_extra("timm").create_model
+            return create(name.removeprefix("timm/"), num_classes=classes, in_chans=channels, **arguments)
+        case "transformers":
+            return _from_config(classes, **arguments)
+        case "import":
+            factory = pkgutil.resolve_name(name)
+            if "num_classes" in inspect.signature(factory).parameters:
+                arguments = {"num_classes": classes, **arguments}
+            return factory(**arguments)
     return torchvision.models.get_model(name.removeprefix("torchvision/"), num_classes=classes, **arguments)
+
+
+def _from_config(classes: int, config: dict[str, Any], **changes: Any) -> nn.Module:
+    transformers = import_extra("transformers")
+    settings = _without_code(config) | changes | {"num_labels": classes}
+    return transformers.AutoModelForImageClassification.from_config(
+        transformers.AutoConfig.for_model(**settings), trust_remote_code=False
+    ).float()
+
+
+def _without_code(config: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint supplies the config, and these keys could name a kernel for transformers to download."""
+    return {
+        key: _without_code(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if "_implementation" not in key and key not in ("auto_map", "dtype", "torch_dtype")
+    }

@@ -20,6 +20,10 @@ class Normalisation:
             check_number("std", value, above=True)
         self._on: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
+    def replace(self, mean: Channels | None, std: Channels | None) -> "Normalisation":
+        """A copy with whichever of the two is given."""
+        return Normalisation(self.mean if mean is None else mean, self.std if std is None else std)
+
     def check(self, channels: int) -> None:
         for name, values in (("mean", self.mean), ("std", self.std)):
             if len(values) not in (1, channels):

@@ -1,27 +1,38 @@
 """Weights as people save them: bare or nested, with or without a wrapper's prefix."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from ofu import storage
 from ofu.errors import OfuError
 
-CONTAINERS = ("state_dict", "model", "model_state_dict", "net")
+CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net")
 WRAPPERS = ("module", "_orig_mod")
+_OLD_DENSENET = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
+"""torchvision's DenseNet files say `norm.1` where its models say `norm1`."""
 
 
-def load_weights(model: nn.Module, content: Any, origin: str | Path) -> None:
-    """Copy a loaded file's tensors into `model`. Anything missing, left over or misshapen is an error."""
+def load_weights(
+    model: nn.Module, content: Any, origin: str | Path, *, classes: int | None = None
+) -> list[str]:
+    """Copy a loaded file's tensors into `model`. Anything missing, left over or misshapen is an error.
+
+    Given `classes`, a linear layer with that many outputs may be missing, or have another number of them. It
+    keeps its own values, to be trained. The names of such tensors are returned.
+    """
     own = model.state_dict()
     spelling = {_unwrapped(name): name for name in own}
     needed = [name for name in spelling if not name.endswith("num_batches_tracked")]
-    weights = {_unwrapped(name): tensor for name, tensor in _tensors(content, origin).items()}
+    weights = {_unwrapped(name): tensor for name, tensor in tensors_in(content, origin).items()}
     prefix = _prefix(weights, needed)
     weights = {name.removeprefix(prefix): t for name, t in weights.items() if name.startswith(prefix)}
+    fresh = _new_head(model, weights, classes)
+    weights |= fresh
     if missing := [name for name in needed if name not in weights]:
         raise OfuError(f"{origin} lacks the model's {_some(missing)}.")
     if extra := [name for name in weights if name not in spelling]:
@@ -32,7 +43,21 @@ def load_weights(model: nn.Module, content: Any, origin: str | Path) -> None:
             raise OfuError(
                 f"{origin} does not fit: {name} is {shapes}. Are the architecture and classes right?"
             )
-    model.load_state_dict({spelling[name]: tensor for name, tensor in weights.items()}, strict=False)
+    # The model's own dict carries its layers' version numbers, without which MNASNet refuses to load.
+    own.update({spelling[name]: tensor for name, tensor in weights.items()})
+    model.load_state_dict(own, strict=False)
+    return list(fresh)
+
+
+def _new_head(model: nn.Module, weights: Mapping[str, Tensor], classes: int | None) -> dict[str, Tensor]:
+    fresh: dict[str, Tensor] = {}
+    for prefix, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) and layer.out_features == classes:
+            own = {_unwrapped(name): tensor for name, tensor in layer.named_parameters(prefix)}
+            found = weights.get(_unwrapped(f"{prefix}.weight"))
+            if found is None or (len(found) != classes and found.shape[1:] == layer.weight.shape[1:]):
+                fresh |= own
+    return fresh
 
 
 def save_weights(model: nn.Module, path: str | Path) -> None:
@@ -42,21 +67,32 @@ def save_weights(model: nn.Module, path: str | Path) -> None:
         storage.write(weights, path)
         return
     with storage.replacing(path) as scratch:
-        save_file(weights, scratch)
+        scratch.write_bytes(save(weights))  # So that a full disk is an OSError.
 
 
-def _tensors(content: Any, origin: str | Path) -> dict[str, Tensor]:
-    if isinstance(content, Mapping):
-        for key in CONTAINERS:
-            if isinstance(content.get(key), Mapping):
-                return _tensors(content[key], origin)
-        if tensors := {str(name): value for name, value in content.items() if isinstance(value, Tensor)}:
-            return tensors
-    raise OfuError(f"{origin} holds no named tensors, either bare or under {', '.join(CONTAINERS)}.")
+def tensors_in(content: Any, origin: str | Path) -> dict[str, Tensor]:
+    """The state dict in a loaded file: under a usual key, else bare, else under the only key that has one."""
+    if not isinstance(content, Mapping):
+        raise OfuError(f"{origin} holds a {type(content).__name__}, not named tensors.")
+    for key in CONTAINERS:
+        if isinstance(content.get(key), Mapping):
+            return tensors_in(content[key], origin)
+    bare = _own_tensors(content)
+    nested = [key for key, value in content.items() if len(_own_tensors(value)) > len(bare)]
+    if len(nested) > 1:
+        raise OfuError(f"{origin} has tensors under {', '.join(map(str, nested))}. Save one of them alone.")
+    if not nested and not bare:
+        raise OfuError(f"{origin} holds no named tensors, either bare or under a key such as state_dict.")
+    return _own_tensors(content[nested[0]]) if nested else bare
+
+
+def _own_tensors(content: Any) -> dict[str, Tensor]:
+    items = content.items() if isinstance(content, Mapping) else ()
+    return {str(name): value for name, value in items if isinstance(value, Tensor)}
 
 
 def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
+    return ".".join(part for part in _OLD_DENSENET.sub(r"\1\2", name).split(".") if part not in WRAPPERS)
 
 
 def _prefix(weights: Mapping[str, Tensor], needed: list[str]) -> str:

@@ -9,19 +9,20 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics.classification import MulticlassAccuracy
 
-from ofu.errors import OfuError, check_choice, check_number
+from ofu.errors import OfuError, check_choice, check_number, check_switch
 from ofu.nn.augment import shift_and_flip
 from ofu.nn.network import Network, Output
 from ofu.nn.normalise import Normalisation
 from ofu.nn.objectives import Objective
 from ofu.seeding import derive_seed, generator
+from ofu.training.probe import linear_probe
 
 
 class Classifier(LightningModule):
     """Minimises cross-entropy + `ssl_weight` × the objective. Batches are (uint8 images, labels).
 
     The objective sees `ssl_share` of each batch. The rate rises for `warmup` of the run, then falls along
-    a cosine.
+    a cosine. With `probe`, the head is first fitted to the frozen features.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Classifier(LightningModule):
         network: Network,
         normalisation: Normalisation,
         objective: Objective | None = None,
+        layout: torch.memory_format = torch.contiguous_format,
         *,
         optimiser: str = "sgd",
         lr: float = 0.1,
@@ -37,6 +39,7 @@ class Classifier(LightningModule):
         label_smoothing: float = 0.0,
         shift: float = 0.0625,
         flip: bool = True,
+        probe: bool = False,
         ssl_weight: float = 1.0,
         ssl_share: float = 0.25,
         seed: int = 0,
@@ -48,6 +51,8 @@ class Classifier(LightningModule):
         for name, value in {"warmup": warmup, "label_smoothing": label_smoothing, "shift": shift}.items():
             check_number(name, value, 0, 1)
         check_number("ssl_share", ssl_share, 0, 1, above=True)
+        check_switch("probe", probe)
+        self.probe, self.layout = probe, layout
         self.optimiser, self.lr, self.weight_decay, self.warmup = optimiser, lr, weight_decay, warmup
         self.label_smoothing, self.shift, self.flip = label_smoothing, shift, flip
         self.ssl_weight, self.ssl_share, self.seed = ssl_weight, ssl_share, seed
@@ -59,7 +64,21 @@ class Classifier(LightningModule):
         self.accuracy = MulticlassAccuracy(network.head.out_features, average="micro", validate_args=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(self.normalisation(images)).logits
+        return self.network(self._laid_out(self.normalisation(images))).logits
+
+    def _laid_out(self, x: Tensor) -> Tensor:
+        return x.contiguous(memory_format=self.layout)
+
+    def on_fit_start(self) -> None:
+        if not self.probe or self.trainer.ckpt_path is not None:
+            return
+        images = self.trainer.datamodule.sets["train"]  # type: ignore[attr-defined]
+        matrix = linear_probe(self.network, self.normalisation, images, self.network.head.out_features)
+        matrix, head = self.trainer.strategy.broadcast(matrix.cpu()), self.network.head
+        with torch.no_grad():
+            head.weight.copy_(matrix[:, :-1])
+            if head.bias is not None:
+                head.bias.copy_(matrix[:, -1])
 
     def on_train_epoch_start(self) -> None:
         # Dropout draws from the global generator; this makes a resumed run draw the same.
@@ -68,7 +87,7 @@ class Classifier(LightningModule):
     def training_step(self, batch: tuple[Tensor, Tensor], index: int) -> Tensor:
         images, labels = batch
         draw = generator(self.seed, "train", self.current_epoch, index, self.global_rank)
-        x = self.normalisation(shift_and_flip(images, draw, self.shift, self.flip))
+        x = self._laid_out(self.normalisation(shift_and_flip(images, draw, self.shift, self.flip)))
         count = max(2, round(self.ssl_share * len(x)))
         if self.objective is None:
             logits, auxiliary = self.network(x).logits, None
@@ -76,7 +95,7 @@ class Classifier(LightningModule):
             chosen = x[:count]
             views, targets = self.objective.pose(chosen, self.normalisation, draw)
             # One pass over images and views, so that BatchNorm's statistics are those of both.
-            output = self.network(x if views is chosen else torch.cat([x, views]))
+            output = self.network(x if views is chosen else self._laid_out(torch.cat([x, views])))
             posed = output if views is chosen else Output(*(part[len(x) :] for part in output))
             logits, auxiliary = output.logits[: len(x)], self.objective(posed, targets)
         loss = F.cross_entropy(logits.float(), labels, label_smoothing=self.label_smoothing)

@@ -81,7 +81,9 @@ class Finish(Callback):
         trained, head = self.trained, module.network.head
         assert trained.source_prior is not None
         logits = {part: _logits(module, getattr(self.splits, part)) for part in ("val", "test")}
-        kind = "temperature" if self.calibration == "bias" and head.bias is None else self.calibration
+        # A class with no validation image would be given a bias that rules it out.
+        has_biases = head.bias is not None and len(self.splits.val.labels.unique()) == len(trained.classes)
+        kind = "temperature" if self.calibration == "bias" and not has_biases else self.calibration
         calibration = calibrate(logits["val"], self.splits.val.labels, trained.source_prior, kind)
         for part, scores in logits.items():
             trained.metrics |= _scores(part, calibration(scores), getattr(self.splits, part).labels)

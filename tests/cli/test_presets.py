@@ -51,7 +51,9 @@ JOBS = {
 
 @pytest.mark.parametrize("size", ["paper", "small"])
 def test_every_preset_composes(size):
-    assert sorted([*JOBS, "demo"]) == sorted(path.stem for path in (CONF / "experiment").glob("*.yaml"))
+    assert sorted([*JOBS, "finetune", "demo"]) == sorted(
+        path.stem for path in (CONF / "experiment").glob("*.yaml")
+    )
     adapt_keys.register()
     train.register()
     seen, models = set(), {}

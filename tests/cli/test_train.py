@@ -10,8 +10,9 @@ import torchvision
 
 import ofu
 import toys
+from ofu.data.files import list_images
 from ofu.training.run import EpochCheckpoint
-from programs import CLASSES, attempt, load_images, refused, rows, run, spawn
+from programs import CLASSES, attempt, load_images, refused, rows, run, spawn, write_folder
 
 
 @pytest.fixture
@@ -140,3 +141,66 @@ def test_results_are_not_overwritten(arguments, toy_ckpt, tmp_path):
     assert "overwrite=true" in refused("train", *arguments)
     assert "nowhere" in refused("train", *arguments, "overwrite=true", "data.root=nowhere")
     assert (out / "model.ckpt").read_bytes() == toy_ckpt.read_bytes()
+
+
+class Viewing(torch.nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.conv, self.fc = torch.nn.Conv2d(3, 4, 3, 2), torch.nn.Linear(36, num_classes)
+
+    def forward(self, x):
+        assert x.view(x.size(0), -1).shape[1] == 3 * 8 * 8
+        x = self.conv(x).relu()
+        return self.fc(x.view(x.size(0), -1))
+
+
+@pytest.mark.parametrize("ssl", ["rotation", "moco"])
+def test_a_model_that_calls_view_trains_and_adapts(ssl, arguments, tmp_path):
+    model = f"{__name__}:Viewing"
+    keys = [key for key in arguments if "width" not in key]
+    run("train", *keys, f"model={model}", f"ssl={ssl}", "fit.lr=0.02")
+    assert ofu.load_model(tmp_path / "out", trust=model).metrics["test_accuracy"] > 0.55
+    run(
+        "adapt", f"ckpt={tmp_path / 'out'}", f"model={model}", "stream.steps=2", f"out={tmp_path / 'adapted'}"
+    )
+
+
+def test_a_table_trains_as_its_folder_does(arguments, toy_folder, tmp_path):
+    files = [f"{name}/{file}" for name in CLASSES for file in list_images(toy_folder / name)]
+    table = tmp_path / "labels.csv"
+    table.write_text("Label;Path\n" + "".join(f"{f.split('/')[0]};{toy_folder / f}\n" for f in files))
+    run("train", *arguments, "trainer.max_epochs=1", f"out={tmp_path / 'folder'}")
+    run("train", *arguments, "trainer.max_epochs=1", f"data.root={table}")
+    theirs, ours = (ofu.load_model(tmp_path / name) for name in ("folder", "out"))
+    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), atol=0, rtol=0)
+    run("adapt", f"ckpt={tmp_path / 'out'}", "stream.steps=2", f"out={tmp_path / 'adapted'}")
+
+
+def test_a_class_with_no_validation_image_gets_a_warning(arguments, tmp_path):
+    write_folder(tmp_path / "data" / "train", 60)
+    shutil.rmtree(write_folder(tmp_path / "data" / "val", 30, seed=1) / "green")
+    with pytest.warns(ofu.OfuWarning, match="No validation image of class 'green'"):
+        run("train", *arguments, f"data.root={tmp_path / 'data'}")
+    bias = ofu.load_model(tmp_path / "out").calibration["bias"]
+    assert bias[1] == pytest.approx(0, abs=1e-6)
+
+
+def test_an_unwritable_cache_means_no_cache(arguments, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("OFU_CACHE", str(tmp_path / "file" / "cache"))  # Permissions would not stop root.
+    assert run("train", *arguments, "trainer.max_epochs=1").err.count("without a cache") == 1
+    run("adapt", f"ckpt={tmp_path / 'out'}", "stream.steps=2", f"out={tmp_path / 'adapted'}")
+
+
+def test_a_full_disk_gets_one_line_and_keeps_the_last_checkpoint(arguments, tmp_path):
+    resource = pytest.importorskip("resource")
+    run("train", *arguments, "trainer.max_epochs=1")
+    last, limits = (tmp_path / "out" / "last.ckpt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(last) // 2, limits[1]))
+    try:
+        line = refused("train", *arguments, "resume=true")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Cannot write" in line and "last.ckpt" in line
+    assert (tmp_path / "out" / "last.ckpt").read_bytes() == last
+    assert not list((tmp_path / "out").glob("*.part"))

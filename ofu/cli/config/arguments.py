@@ -1,6 +1,7 @@
 """The command line as people type it, put into the form that Hydra needs."""
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -18,10 +19,18 @@ def for_hydra(typed: Sequence[str], presets: Collection[str]) -> list[str]:
     sweeping = bool({*SWEEP_FLAGS, *presets} & {*typed})
     # Hydra takes no override after a flag that follows another override.
     ordered = sorted(typed, key=lambda item: item not in SWEEP_FLAGS)
-    arguments = [_as_names(as_text(item, sweeping)) for item in ordered]
+    arguments = [_as_names(as_text(_model_folder(item), sweeping)) for item in ordered]
     if sweeping and not {"-c", "--cfg"} & {*typed}:
         return list(map(deferred, arguments))
     return arguments
+
+
+def _model_folder(argument: str) -> str:
+    """The folder of a saved Hugging Face model is a path, which Hydra cannot take for a group's choice."""
+    key, _, text = argument.partition("=")
+    if key in ("model", "model.name") and "/" in text and (Path(text).expanduser() / "config.json").is_file():
+        return f"model.name={_quoted(str(Path(text).expanduser().resolve()))}"
+    return argument
 
 
 def _as_names(argument: str) -> str:

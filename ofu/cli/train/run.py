@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,15 +11,15 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 
 from ofu import storage
-from ofu.cli.config.model_options import architecture_in, load_given_weights, register_models
+from ofu.cli.config.model_options import Blueprint, has_publisher, register_models
 from ofu.cli.config.unused_keys import warn_of_idle_root
 from ofu.cli.outputs import TRAINER_KEYS, check_out, clear_out, logging_to, make_trainer
-from ofu.cli.program import Config, given, launch
+from ofu.cli.program import Config, launch
 from ofu.data.catalog import load_corpus
 from ofu.data.sets import Geometry
-from ofu.data.splits import Splits, check_every_class, split
+from ofu.data.splits import Splits, check_parts, split
 from ofu.drivers.loop.csv_log import CsvLog
-from ofu.errors import OfuError, check_choice, check_number
+from ofu.errors import OfuError, check_choice, check_number, check_switch
 from ofu.maths.calibration import KINDS
 from ofu.nn.models import takes_grey
 from ofu.nn.network import Network, find_head
@@ -26,8 +27,9 @@ from ofu.nn.normalise import Normalisation
 from ofu.nn.objectives import make_objective
 from ofu.options import defaults_of
 from ofu.seeding import seeded
-from ofu.trained import Trained, assemble
+from ofu.trained import Trained
 from ofu.training.datamodule import Images
+from ofu.training.layout import try_channels_last
 from ofu.training.module import Classifier
 from ofu.training.run import EpochCheckpoint, Finish
 
@@ -37,7 +39,8 @@ FILES = ("model.ckpt", "last.ckpt", "wandb-id.txt")
 def register() -> None:
     """Offer the module's own parameters, and every Trainer argument, as config keys."""
     options = defaults_of(Classifier)
-    fit = {k: v for k, v in options.items() if not k.startswith("ssl_") and k not in ("objective", "seed")}
+    ours = ("objective", "layout", "seed")
+    fit = {k: v for k, v in options.items() if not k.startswith("ssl_") and k not in ours}
     ssl = {k.removeprefix("ssl_"): v for k, v in options.items() if k.startswith("ssl_")}
     ConfigStore.instance().store("train_options", {"fit": fit, "ssl": ssl, "trainer": TRAINER_KEYS})
     register_models()
@@ -49,13 +52,16 @@ def train(config: Config) -> None:
     check_choice("calibration", config["calibration"], KINDS)
     check_number("trainer.max_epochs", config["trainer"]["max_epochs"], 1, whole=True)
     check_number("split_seed", config["split_seed"], whole=True)
-    splits = _load_splits(config)
+    blueprint, geometry = _starting_point(config)
+    splits = _load_splits(config, geometry)
     with seeded(config["seed"], "weights"):
-        trained = _untrained(config, splits)
+        trained = _untrained(config, blueprint, splits)
+        network = Network(trained.model, trained.head)
         module = Classifier(
-            Network(trained.model, trained.head),
+            network,
             trained.normalisation,
             make_objective(config["ssl"]["name"]),
+            try_channels_last(network, _sample(splits, trained.normalisation)),
             ssl_weight=config["ssl"]["weight"],
             ssl_share=config["ssl"]["share"],
             seed=config["seed"],
@@ -91,32 +97,39 @@ def train(config: Config) -> None:
         )
 
 
-def _load_splits(config: Config) -> Splits:
+def _starting_point(config: Config) -> tuple[Blueprint, Geometry]:
+    """The architecture with any weights to start from, and the shape of its images."""
+    options, data, name = config["model"], config["data"], str(config["model"]["name"])
+    check_switch("model.pretrained", options["pretrained"])
+    check_switch("data.fast_decode", data["fast_decode"])
+    if options["pretrained"] and not has_publisher(name) and options["weights"] is None:
+        raise OfuError(
+            f"{name} has no published weights. Give model.weights=, or a model such as "
+            "timm/resnet18.a1_in1k, torchvision/resnet18 or microsoft/resnet-50."
+        )
+    geometry = Geometry.of(data["size"], data["channels"] if takes_grey(name) else 3)
+    blueprint = Blueprint.of(options, geometry.channels, data["size"], pretrained=options["pretrained"])
+    if options["pretrained"] and blueprint.published is not None:
+        geometry = blueprint.published.geometry
+    return blueprint, replace(geometry, fast_decode=data["fast_decode"])
+
+
+def _load_splits(config: Config, geometry: Geometry) -> Splits:
     data = config["data"]
     warn_of_idle_root(data["name"])
-    channels = data["channels"] if takes_grey(str(config["model"]["name"])) else 3
-    corpus = load_corpus(data["name"], str(data["root"]), Geometry.of(data["size"], channels))
-    splits = split(corpus, config["split_seed"])
-    check_every_class(splits.train, splits.classes, "training")
-    check_every_class(splits.val, splits.classes, "validation")
+    splits = split(load_corpus(data["name"], str(data["root"]), geometry), config["split_seed"])
+    check_parts(splits)
     return splits
 
 
-def _untrained(config: Config, splits: Splits) -> Trained:
+def _untrained(config: Config, blueprint: Blueprint, splits: Splits) -> Trained:
     options, classes = config["model"], len(splits.classes)
-    measured = splits.train.normalisation()
-    normalisation = Normalisation(**{"mean": measured.mean, "std": measured.std} | given(_moments(options)))
+    published = blueprint.published if options["pretrained"] else None
+    usual = splits.train.normalisation() if published is None else published.normalisation
+    normalisation = usual.replace(options["mean"], options["std"])
     normalisation.check(splits.geometry.channels)
-    architecture = architecture_in(options)
-    model = assemble(architecture, classes, splits.geometry.channels)
-    # Downloaded weights are only a starting point: loading the checkpoint must not fetch them again.
-    architecture["args"] = {
-        k: v for k, v in architecture["args"].items() if k not in ("pretrained", "weights")
-    }
-    if options["weights"]:
-        load_given_weights(model, options)
-    head = _head_of(model, normalisation(splits.val.images(torch.arange(2))), classes)
-    model.to(memory_format=torch.channels_last)
+    model, architecture = blueprint.build(classes, splits.geometry.channels, training=True)
+    head = _head_of(model, _sample(splits, normalisation), classes)
     data = {
         "name": config["data"]["name"],
         "root": str(Path(str(config["data"]["root"])).expanduser().resolve()),
@@ -134,8 +147,8 @@ def _untrained(config: Config, splits: Splits) -> Trained:
     )
 
 
-def _moments(model: Config) -> Config:
-    return {"mean": model["mean"], "std": model["std"]}
+def _sample(splits: Splits, normalisation: Normalisation) -> torch.Tensor:
+    return normalisation(splits.train.images(torch.arange(2))).contiguous()
 
 
 def _head_of(model: nn.Module, x: torch.Tensor, classes: int) -> str:

@@ -10,7 +10,7 @@ keys:
     model.mean: The channel means that are taken off pixels in [0, 1].
     model.std: The channel deviations that they are then divided by.
     model.size: A side or [height,width]. By default, the model's own or that of the data.
-    model.crop: The central share of each image that is kept.
+    model.crop: The central share of each image that is kept. By default, the model's own or all of it.
     model.classes: The names in the order of the outputs, as a list, a file with one a line, or a count.
     model.head: The name of the last linear layer, if it is not found.
     model.source_prior: The class shares or counts in training. By default, those of the validation images.

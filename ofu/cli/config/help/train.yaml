@@ -8,9 +8,10 @@ keys:
     data: The data set; folder is your own.
     split_seed: Chooses the validation and test images, where the data does not.
   The model:
-    model: The architecture; small, resnet20, resnet18, a torchvision name, timm/NAME or package.module:factory.
+    model: The architecture; small, resnet20, resnet18, a torchvision name, timm/NAME, owner/name on Hugging Face or package.module:factory.
     model.name: The same as model.
-    model.weights: A file of weights to start from.
+    model.pretrained: Start from the published weights of a timm, torchvision or Hugging Face model, with its preprocessing.
+    model.weights: A file of weights to start from. Its head may be for other classes.
     model.mean: The channel means that are taken off pixels in [0, 1]. By default, measured on the training set.
   Training:
     batch_size: The images in a batch.
@@ -21,6 +22,7 @@ keys:
     fit.label_smoothing: The share of each label that is spread over all the classes.
     fit.shift: The largest random shift of an image, as a share of its side.
     fit.flip: Mirror images at random. Turn it off for digits and text.
+    fit.probe: Fit the head to the frozen features before training.
     ssl: The self-supervised loss that is trained beside the classes, for feature updates later.
     ssl.name: The same as ssl.
     ssl.weight: The weight of that loss.

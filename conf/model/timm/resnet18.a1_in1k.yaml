@@ -1,0 +1,2 @@
+# @package model
+name: timm/resnet18.a1_in1k
