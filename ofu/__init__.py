@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ofu import callbacks, estimators
+    from ofu.drivers.fleet import Fleet
     from ofu.drivers.host.adaptation import Adaptation, make_callbacks
     from ofu.drivers.online import Online
     from ofu.engine.adapter import Adapter
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Adaptation",
     "Adapter",
+    "Fleet",
     "Objective",
     "OfuError",
     "OfuWarning",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "Adaptation": "ofu.drivers.host.adaptation",
     "Adapter": "ofu.engine.adapter",
+    "Fleet": "ofu.drivers.fleet",
     "Objective": "ofu.nn.objectives",
     "OfuError": "ofu.errors",
     "OfuWarning": "ofu.errors",

@@ -1,5 +1,6 @@
 """Routing keyword options to the constructors that take them, so that a default is written only there."""
 
+import functools
 import inspect
 import logging
 from collections.abc import Callable, Mapping
@@ -15,6 +16,42 @@ def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
     """A function's or a class's optional parameters."""
     parameters = inspect.signature(function).parameters.values()
     return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+def describe(value: Any) -> Any:
+    """An option as plain values, with the name of its class in angle brackets for any other object."""
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if type(value).__module__ == "numpy" and not value.ndim:
+        return value.item()
+    return value if isinstance(value, str | int | float | None) else f"<{type(value).__name__}>"
+
+
+class RecordsArguments:
+    """A part that notes its constructor's arguments, so that a state is not loaded into one with others."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if (init := vars(cls).get("__init__")) is None:
+            return
+        signature = inspect.signature(init)
+
+        @functools.wraps(init)
+        def recording(self: Any, *arguments: Any, **keywords: Any) -> None:
+            init(self, *arguments, **keywords)
+            bound = signature.bind(self, *arguments, **keywords)
+            bound.apply_defaults()
+            noted: dict[str, Any] = {}
+            for name, value in list(bound.arguments.items())[1:]:
+                noted |= arguments_of(value) or {f"{name} of {cls.__name__}": describe(value)}
+            vars(self)["_arguments"] = vars(self).get("_arguments", {}) | noted
+
+        cls.__init__ = recording  # type: ignore[method-assign]
+
+
+def arguments_of(part: object) -> dict[str, Any]:
+    """What a part, and the parts given to it, were made with, under names such as "window of FTFWH"."""
+    return dict(vars(part).get("_arguments", {})) if isinstance(part, RecordsArguments) else {}
 
 
 class Options:

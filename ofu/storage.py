@@ -100,7 +100,10 @@ def _check_sums(path: str | Path) -> None:
     """PyTorch writes a checksum for each tensor, unless told not to, but never compares it."""
     with zipfile.ZipFile(path) as archive:
         if any(entry.CRC for entry in archive.infolist()) and archive.testzip() is not None:
-            raise OfuError(f"Cannot load {path}: it is damaged, since its content fails its checksum.")
+            raise OfuError(
+                f"Cannot load {path}: it is damaged, since its content fails its checksum. Restore a copy; "
+                "for a run, start again with overwrite=true in place of resume=true."
+            )
 
 
 def _inert_types() -> list[Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 
 import torch
 import torch.nn.functional as F
@@ -162,6 +163,22 @@ def traces(model):
     ]
     settings = [getattr(m, "momentum", None) for m in model.modules()]
     return layers, settings, [(p.requires_grad, p.grad is None) for p in model.parameters()]
+
+
+def tensor_bytes(root):
+    """The memory of every tensor that can be reached from `root`, and the number of objects on the way."""
+    seen, storages, waiting = {}, {}, [root]
+    while waiting:
+        item = waiting.pop()
+        if id(item) in seen or isinstance(item, type | str | int | float) or hasattr(item, "__globals__"):
+            continue
+        seen[id(item)] = item
+        if isinstance(item, torch.Tensor):
+            assert item.grad_fn is None, "a graph is being kept alive"
+            storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
+        elif not hasattr(item, "__spec__"):
+            waiting += gc.get_referents(item)
+    return sum(storages.values()), len(seen)
 
 
 def same_weights(a, b):

@@ -1,5 +1,8 @@
 """Adaptation in plain PyTorch."""
 
+import warnings
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -7,92 +10,152 @@ import torch
 from torch import Tensor, nn
 
 from ofu import storage
+from ofu.drivers.factory import make_engine, saved_choices, successor
 from ofu.engine.engine import Engine
-from ofu.engine.precision import WEIGHTS, Precision
-from ofu.errors import OfuError, first_line
+from ofu.errors import OfuError, OfuWarning
 from ofu.inputs.examples import inputs_of
-from ofu.methods import DEFAULT, RECIPES, Choice, make_method
-from ofu.nn.network import copy_of, device_of
+from ofu.methods import DEFAULT, Choice
+from ofu.monitor import Last, Receipt
+from ofu.nn.network import copy_of
 from ofu.nn.weights import save_weights
-
-WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 class Online:
-    """Adapts its own copy of `model` to the batches that it is called on.
+    """Adapts its own copy of a model to the batches that it is called on.
 
-    >>> import torch, ofu
-    >>> labels = torch.arange(300) % 3
-    >>> scores = 3 * torch.eye(3)[labels] + torch.randn(300, 3, generator=torch.Generator().manual_seed(0))
-    >>> adapter = ofu.Online(torch.nn.Identity(), "flhftl", val=(scores, labels))
-    >>> for batch in scores[labels == 2].split(10):
-    ...     logits = adapter(batch)
-    >>> int(adapter.prior.argmax())
-    2
+    Any thread may use it. Calls that learn take turns, and `predict` runs side by side.
 
-    `method` is a name, an `Estimator` to reweight by, or a list of adapters. The keywords are listed in
-    docs/python.md. The work is done on `device`, by default the model's. `channels_last` is tried where it
-    is true, and by default on CUDA.
+    Args:
+        model: A classifier that returns class scores, or one logit for two classes.
+        method: A method's name, an `Estimator` to reweight by, or a list of adapters.
+        val: Labelled data from before the shift: an `(x, y)` pair, a Dataset, or an iterable of batches.
+        train: Labelled training data, for the few options that use it.
+        precision: In Lightning's spelling, such as `"bf16-mixed"`. By default, float32.
+        device: Where to work. By default, where the model is.
+        channels_last: Whether to use that layout, if a trial shows that the model works in it.
+        **keywords: The further keywords in docs/python.md, such as `classes`, and the method's own options.
+
+    Example:
+        >>> import torch, ofu
+        >>> labels = torch.arange(300) % 3
+        >>> noise = torch.randn(300, 3, generator=torch.Generator().manual_seed(0))
+        >>> scores = 3 * torch.eye(3)[labels] + noise
+        >>> adapter = ofu.Online(torch.nn.Identity(), "flhftl", val=(scores, labels))
+        >>> for batch in scores[labels == 2].split(10):
+        ...     logits = adapter(batch)
+        >>> int(adapter.prior.argmax())
+        2
     """
 
-    def __init__(self, model: nn.Module, method: Choice = DEFAULT, **keywords: Any) -> None:
-        self._engine = _engine(model, method, **keywords)
+    dropped: Sequence[str] = ()
+    """What `carry_over` left behind when it made this adapter."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        method: Choice = DEFAULT,
+        *,
+        val: Any = None,
+        train: Any = None,
+        precision: str | int | None = None,
+        device: torch.device | str | None = None,
+        channels_last: bool | None = None,
+        **keywords: Any,
+    ) -> None:
+        placement: dict[str, Any] = {"precision": precision, "device": device, "channels_last": channels_last}
+        self._engine = make_engine(model, method, val=val, train=train, **placement, **keywords)
         self._engine.start_from_source()
 
-    def __call__(self, x: Any) -> Tensor:
-        """Predict a batch, then learn from it. The softmax of the returned logits is the prediction."""
-        return self._engine.step(_batch(x)).logits
+    @staticmethod
+    def _over(engine: Engine, kind: type["Online"]) -> "Online":
+        adapter = kind.__new__(kind)
+        adapter._engine = engine
+        return adapter
+
+    def _using(self) -> AbstractContextManager[Engine]:
+        """The stream's engine, for one call. A fleet's stream may first have to be read from disk."""
+        return nullcontext(self._engine)
+
+    def __call__(self, x: Any, ids: Any = None) -> Tensor:
+        """Predict a batch, then learn from it. The softmax of the returned logits is the prediction.
+
+        `ids` names the rows for `review` and `label`, with strings or integers. By default they count from 0.
+        """
+        with self._using() as engine:
+            return engine.step(_batch(x), ids).logits
 
     def predict(self, x: Any) -> Tensor:
         """Predict a batch without learning from it."""
-        return self._engine.predict(_batch(x), keep_graph=False).logits
+        with self._using() as engine:
+            return engine.predict(_batch(x), keep_graph=False).logits
 
     @property
     def model(self) -> nn.Module:
-        """The working copy. Its own output lacks any reweighting; see `export`."""
-        return self._engine.model
+        """The working copy, to be read only. Its own output lacks any reweighting; see `export`."""
+        with self._using() as engine:
+            return engine.model
 
     @property
     def prior(self) -> Tensor:
         """The current estimate of the label marginal, shape (K,)."""
-        engine = self._engine
-        if engine.started:
-            return engine.prior.to(torch.float32, copy=True)
-        if engine.setup.prior is not None:
-            return engine.setup.prior.to(engine.precision.device, torch.float32)
-        classes = self._classes()
-        return torch.full((classes,), 1 / classes, device=engine.precision.device)
+        with self._using() as engine:
+            if engine.started:
+                return engine.prior.float()
+            if engine.setup.prior is not None:
+                return engine.setup.prior.to(engine.precision.device, torch.float32)
+            classes = _classes(engine)
+            return torch.full((classes,), 1 / classes, device=engine.precision.device)
 
-    def _classes(self) -> int:
-        """Before the first batch, from the source data if there is any, else from the model's layers."""
-        engine = self._engine
-        if engine.source.has("source"):
-            return engine.survey_on("source").classes
-        for name, layer in reversed(list(self.model.named_modules())):
-            if isinstance(layer, nn.Linear) and engine.setup.head in (name, None):
-                return layer.out_features
-        raise OfuError("The number of classes is not known before the first batch. Give source_prior=.")
+    @property
+    def source_prior(self) -> Tensor:
+        """The label marginal of the source data, shape (K,)."""
+        with self._using() as engine:
+            return engine.context.source_prior.to(torch.float32, copy=True) if engine.started else self.prior
+
+    @property
+    def last(self) -> Last | None:
+        """The latest batch's `ids`, and which of its images are `unfamiliar`. None before the first."""
+        with self._using() as engine:
+            return engine.last
+
+    def review(self, count: int) -> list[str | int]:
+        """Up to `count` ids of recent images that are worth labelling. No id is given twice."""
+        with self._using() as engine:
+            return engine.review(count)
+
+    def label(self, ids: Any, labels: Any) -> Receipt:
+        """Hand in class numbers or names for past images, at any time and in any order.
+
+        The result counts those that were `accepted`, `repeated`, `changed`, `unknown` and `expired`.
+        """
+        with self._using() as engine:
+            return engine.label(ids, labels)
 
     @property
     def signals(self) -> dict[str, float]:
-        """What can be watched without labels, such as `label_shift` and the count of `skipped` rows."""
-        return self._engine.signals() if self._engine.started else {}
+        """What can be watched without labels, such as the estimated `accuracy` and `label_shift`."""
+        with self._using() as engine:
+            return engine.signals() if engine.started else {}
 
     def reset(self) -> None:
         """Become a new adapter again."""
-        self._engine.reset()
+        with self._using() as engine:
+            engine.reset()
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot, of tensors and plain values only."""
-        return self._engine.state_dict()
+        with self._using() as engine:
+            return engine.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go back or forward to a snapshot. One that is refused changes nothing."""
-        self._engine.load_state_dict(state)
+        with self._using() as engine:
+            engine.load_state_dict(state)
 
     def save(self, path: str | Path) -> None:
         """Write the state atomically."""
-        storage.write(self.state_dict(), path)
+        with self._using() as engine, engine.lock:  # An older state must not land on a newer one.
+            storage.write(engine.state_dict(), path)
 
     @classmethod
     def load(
@@ -100,39 +163,68 @@ class Online:
     ) -> "Online":
         """Go on from `save`, or from adapt.py's `adapter.ckpt`, given the model as it was before adapting.
 
-        The options come from the file. Source data, and any object passed as `method` or `ssl`, do not.
+        The options come from the file. Source data, `on_alert`, and any object passed as `method` or `ssl` do
+        not.
         """
         state = storage.read(path)
         storage.check_stamp(state, "adapter", path)
-        saved = dict(state.get("identity", {}))
-        if (name := saved.pop("method", None)) is None:
-            raise OfuError(f"{path} is damaged: it names no method.")
-        if method is None and name not in RECIPES:
-            raise OfuError(f"{path} was saved with your own method {name}. Pass it again as method=.")
-        if isinstance(method, str) and method != name:
-            saved = {}  # Loading then names the method as the difference.
-        for option, value in saved.items():
-            if isinstance(value, str) and value.startswith("<") and option not in keywords:
-                raise OfuError(f"{path} was saved with your own {value[1:-1]}. Pass it again as {option}=.")
-        keywords = {"precision": state.get("precision"), **saved, **keywords}
-        adapter = cls.__new__(cls)
-        adapter._engine = _engine(model, name if method is None else method, **keywords)
-        adapter.load_state_dict(state)
-        if not state["started"]:
-            adapter._engine.start_from_source()
+        method, keywords = saved_choices(state, path, method, keywords)
+        engine = make_engine(model, method, **keywords)
+        engine.load_state_dict(state)
+        engine.start_from_source()
+        return cls._over(engine, cls if cls._using is Online._using else Online)
+
+    def carry_over(self, model: nn.Module, method: Choice | None = None, **keywords: Any) -> "Online":
+        """An adapter for a new version of the model, which keeps the class mix and all that still applies.
+
+        A warning, and the new adapter's `dropped`, say what it could not keep. This adapter stays as it is.
+
+        Args:
+            model: The new version. If its classes differ, give `classes=`, and the mix goes by name.
+            method: Needed only where it was given as objects, or is to change.
+            **keywords: Those of `Online`. By default, this adapter's options and source data.
+        """
+        with self._using() as engine:
+            state, new = engine.state_dict(statistics=False), successor(engine, model, method, **keywords)
+        adapter = self._over(new, Online)
+        adapter.dropped = new.carry_over(state)
+        report_dropped(adapter.dropped)
         return adapter
 
     def export(self, path: str | Path | None = None) -> nn.Module:
-        """A plain model that predicts as the adapter now does, with the reweighting folded into its head.
+        """A plain model that predicts as the adapter now does. It is checked against `predict` first.
 
-        With `path`, its weights are also written there: as safetensors if so named, else as a state dict.
+        With `path`, it is also written there: as ONNX or safetensors if so named, and else as a state dict.
         """
-        if not self._engine.started and self._engine.adapters:
-            raise OfuError("Cannot export: the adapter has seen no batch yet, so nothing has been adapted.")
-        model = self._engine.export() if self._engine.started else copy_of(self.model).eval()
+        with self._using() as engine:
+            if engine.started:
+                return engine.export(path)
+            if engine.adapters or Path(path or "").suffix.lower() == ".onnx":
+                raise OfuError(
+                    "Cannot export: the adapter has seen no batch yet, so nothing has been adapted."
+                )
+            model = copy_of(engine.model).eval()
         if path is not None:
             save_weights(model, path)
         return model
+
+
+def report_dropped(dropped: Sequence[str]) -> None:
+    if dropped:
+        warnings.warn(f"Dropped with the old model: {'; '.join(dropped)}.", OfuWarning, stacklevel=3)
+
+
+def _classes(engine: Engine) -> int:
+    """Before the first batch, from the source data if there is any, else from the model's layers."""
+    if engine.shared.begun:
+        return engine.survey.classes
+    if engine.source.has("source"):
+        with engine.working():
+            return engine.shared.survey_on_source("source").classes
+    for name, layer in reversed(list(engine.model.named_modules())):
+        if isinstance(layer, nn.Linear) and engine.setup.head in (name, None):
+            return max(2, layer.out_features)
+    raise OfuError("The number of classes is not known before the first batch. Give source_prior=.")
 
 
 def _batch(x: Any) -> Tensor:
@@ -144,42 +236,3 @@ def _batch(x: Any) -> Tensor:
             "This is a list of single images. Join them into a batch, with torch.cat or torch.stack."
         )
     return first
-
-
-def _home(model: nn.Module, val: Any) -> torch.device:
-    """The model's device. A black box has none, and works where its validation logits are."""
-    if not model.state_dict() and isinstance(val, tuple | list) and val and isinstance(val[0], Tensor):
-        return val[0].device
-    return device_of(model)
-
-
-def _engine(
-    model: nn.Module,
-    method: Choice,
-    precision: str | int | None = None,
-    device: torch.device | str | None = None,
-    channels_last: bool | None = None,
-    **keywords: Any,
-) -> Engine:
-    if not isinstance(model, nn.Module):
-        raise OfuError(
-            "model must be a torch.nn.Module. For another system's logits, pass torch.nn.Identity()."
-        )
-    if isinstance(model, torch.jit.ScriptModule):
-        raise OfuError(
-            "A TorchScript model hides its layers. Pass torch.nn.Identity() and feed it the logits."
-        )
-    built, setup = make_method(method, keywords)
-    while isinstance(model, WRAPPERS) or "_orig_mod" in dict(model.named_children()):
-        (model,) = model.children()
-    try:
-        device = _home(model, setup.val) if device is None else torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise OfuError(f"Cannot use device={device!r}: {first_line(error)}") from error
-    chosen = Precision(precision or "32-true", device)
-    with torch.inference_mode(False):
-        own = copy_of(model).to(device=device, dtype=WEIGHTS.get(chosen.name))
-    own.zero_grad()
-    return Engine(
-        own, built, setup, chosen, device.type == "cuda" if channels_last is None else channels_last
-    )

@@ -9,36 +9,38 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ofu.engine.adapter import Adapter
+from ofu.engine.pool import Pool
 from ofu.engine.precision import Precision
+from ofu.engine.shared import SharedModel
+from ofu.engine.weights import Weights
 from ofu.errors import OfuError, OfuWarning
-from ofu.inputs.setup import Setup
-from ofu.inputs.source import Embedded, Source
-from ofu.nn.network import Network, Output, as_input
-from ofu.nn.state import copied, weights_of
+from ofu.inputs.source import Embedded
+from ofu.limits import MAX_SOURCE_SCORES, check_limit
+from ofu.nn.network import Network, Output
+from ofu.nn.state import copied
 from ofu.seeding import generator
 
-A = TypeVar("A", bound=Adapter)
+A = TypeVar("A")
 
 
 class Context:
+    """One stream's view of the shared model.
+
+    `network` is the stream's own tree of modules, so hooks and modes set there touch no other stream.
+    """
+
     def __init__(
-        self,
-        network: Network,
-        classes: int,
-        adapters: Sequence[Adapter],
-        setup: Setup,
-        source: Source,
-        precision: Precision,
-        weights_digest: str,
+        self, shared: SharedModel, weights: Weights, adapters: Sequence[Any], precision: Precision, pool: Pool
     ) -> None:
-        self.network, self.classes, self.adapters = network, classes, adapters
-        self.setup, self.source, self.precision = setup, source, precision
-        self.weights_digest = weights_digest
-        self.device, self.normalisation, self.horizon = precision.device, setup.normalisation, setup.horizon
+        self.shared, self.weights, self.adapters = shared, weights, adapters
+        self.setup, self.source, self.precision, self.pool = shared.setup, shared.source, precision, pool
+        self.network, self.classes = shared.survey.network(weights.model), shared.survey.classes
+        self.weights_digest, self.device = shared.digest, precision.device
+        self.normalisation, self.horizon = self.setup.normalisation, self.setup.horizon
         self.clock = 0
         """Batches learnt from before the current one."""
-        self._doubted = False
+        self.position = 0
+        """The running number of the current batch's first image. Rows that were set aside are counted."""
 
     def find(self, kind: type[A]) -> A | None:
         return next((adapter for adapter in self.adapters if isinstance(adapter, kind)), None)
@@ -49,19 +51,29 @@ class Context:
 
     def run(self, x: Tensor, network: Network | None = None) -> Output:
         """A forward pass at the chosen precision, with float32 results."""
-        network = network or self.network
-        with self.precision.autocast():
-            features, logits = network(as_input(x, network.model).clone())  # It may work in place.
-        return Output(features.float(), logits.float())
+        return self.shared.run(x, network or self.network)
 
-    def infer(self, x: Tensor) -> Output:
+    def infer(self, x: Tensor, network: Network | None = None) -> Output:
         """`run`, a little faster, for a network that is never trained."""
         with torch.inference_mode():
-            features, logits = self.run(x)
+            features, logits = self.run(x, network)
         return Output(features.clone(), logits.clone())
 
+    def frozen(self, x: Tensor) -> Output:
+        """The source model's output, whatever this stream has changed."""
+        return self.infer(x, self.shared.network)
+
+    def source_network(self) -> Network:
+        """A frozen reference with hooks and modes of its own. Its weights are shared: never change them."""
+        return self.shared.network.sharing_copy()
+
     def descend(self, optimiser: Optimizer, loss: Tensor) -> None:
-        self.precision.descend(optimiser, loss)
+        """Take one step on `loss`, unless its gradient overflows."""
+        parameters = [p for group in optimiser.param_groups for p in group["params"]]
+        gradients = self.precision.backward(optimiser, parameters, loss)
+        self.pool.average(gradients)
+        self.weights.own(parameters)
+        self.precision.step(optimiser, gradients)
 
     def batches(
         self, part: str, index: Tensor | None = None, size: int | None = None
@@ -76,48 +88,63 @@ class Context:
     @torch.no_grad()
     def embed(self, part: str, index: Tensor | None = None) -> Embedded:
         """Source data through the network as it is now."""
+        count = len(self.source.examples(part) if index is None else index)
+        check_limit(
+            f"The number of scores on {part}, examples × classes,", count * self.classes, MAX_SOURCE_SCORES
+        )
         pieces = [(*self.run(x), y) for x, y in self.batches(part, index)]
         return Embedded(*(torch.cat(column) for column in zip(*pieces, strict=True)))
 
     def remember(self, name: str, compute: Callable[[], Any], keep: bool = True) -> Any:
         """Compute a statistic of the source data under the source weights once. Call it from `start`.
 
-        It survives `reset` and is cached on disk by adapt.py, so `name` must spell out any option that it
-        depends on. With `keep` it also travels in the saved state, which then resumes without the data.
-        The value is tensors and numbers in dicts and lists (tuples come back as lists); do not modify it.
+        It survives `reset`, is shared by all the model's streams, and is cached on disk by adapt.py, so
+        `name` must spell out any option that it depends on. With `keep` it also travels in the saved state,
+        which then resumes without the data. The value is tensors and numbers in dicts and lists (tuples come
+        back as lists); do not modify it.
         """
         scope = (self.weights_digest, self.network.head_name, self.precision.name, self.setup.describe())
-        return self.source.remember(name, compute, self.device, keep, repr(scope))
+        with self.shared.lock:
+            return self.source.remember(name, compute, self.device, keep, repr(scope))
+
+    def can_remember(self, name: str, part: str = "val") -> bool:
+        """Whether a statistic is at hand, or can be computed. An old state without `val` lacks some."""
+        return name in self.source.kept or self.source.has(part)
 
     def held_out(self, part: str = "val") -> Embedded:
-        """A part under the source weights, checked to cover every class. Call it from `start`."""
+        """A part under the source weights, checked. Call it from `start`. It may lack some classes."""
         embedded = Embedded(*self.remember(f"embedded {part}", lambda: self.embed(part), keep=False))
+        if part not in self.shared.checked:
+            self._check_held_out(embedded, part)
+            self.shared.checked.add(part)
+        return embedded
+
+    def _check_held_out(self, embedded: Embedded, part: str) -> None:
         labels = embedded.labels
         if labels.min() < 0 or labels.max() >= self.classes:
             found = f"{int(labels.min())} to {int(labels.max())}"
             raise OfuError(
                 f"{part} has labels from {found}, but the model's classes are 0 to {self.classes - 1}."
             )
-        if len(missing := (labels.bincount(minlength=self.classes) == 0).nonzero()):
-            raise OfuError(
-                f"{part} has no example of class {self.name_classes(missing)}. It needs some of each."
-            )
-        if len(broken := (~embedded.logits.isfinite()).any(1).nonzero()):
+        least, most = embedded.logits.aminmax(dim=1)
+        if len(broken := (~(least.isfinite() & most.isfinite())).nonzero()):
             raise OfuError(
                 f"The model's output is NaN or infinite on example {int(broken[0])} of {part}. "
                 "If it is the logarithm of a zero, clamp the probabilities first."
             )
-        self._doubt(embedded, part)
-        return embedded
-
-    def _doubt(self, embedded: Embedded, part: str) -> None:
-        """A model that does little better than chance has most likely been set up wrongly."""
-        accuracy = float((embedded.logits.argmax(1) == embedded.labels).float().mean())
-        if accuracy <= min(0.5, max(0.05, 3 / self.classes)) and not self._doubted:
-            self._doubted = True
+        # A model that does little better than chance has most likely been set up wrongly.
+        accuracy = float((embedded.logits.argmax(1) == labels).float().mean())
+        if accuracy <= min(0.5, max(0.05, 3 / self.classes)) and not self.shared.checked:
             message = f"The model errs {1 - accuracy:.0%} on {part}."
             advice = "Check the order of the classes, and the inputs' mean, std and size."
             warnings.warn(f"{message} {advice}", OfuWarning, stacklevel=3)
+
+    def warn_of_missing_classes(self) -> None:
+        """Once for a model, however many streams it has."""
+        if len(missing := (self.missing & ~self.masked).nonzero()) and "missing" not in self.shared.checked:
+            self.shared.checked.add("missing")
+            message = f"val has no example of class {self.name_classes(missing)}, which is left uncorrected."
+            warnings.warn(message, OfuWarning, stacklevel=3)
 
     def name_classes(self, index: Tensor) -> str:
         names = self.setup.classes
@@ -125,20 +152,48 @@ class Context:
         return ", ".join(chosen[:10]) + (f" and {len(chosen) - 10} more" if len(chosen) > 10 else "")
 
     @cached_property
+    def val_counts(self) -> Tensor | None:
+        """(K,): the examples of each class in `val`, if the method uses it and they are known."""
+        if any("val" in adapter.needs for adapter in self.adapters) and self.can_remember("val counts"):
+            counts: Tensor = self.remember(
+                "val counts", lambda: self.held_out().labels.bincount(minlength=self.classes)
+            )
+            return counts
+        return None
+
+    @cached_property
+    def masked(self) -> Tensor:
+        """(K,) bool: the classes that the model rules out with −∞."""
+        masked = torch.zeros(self.classes, dtype=torch.bool)
+        masked[list(self.network.readout.masked)] = True
+        return masked.to(self.device)
+
+    @cached_property
+    def missing(self) -> Tensor:
+        """(K,) bool: the classes with no example in `val`, which are to be left uncorrected."""
+        return self.masked if self.val_counts is None else self.val_counts == 0
+
+    @cached_property
     def source_prior(self) -> Tensor:
         """q0, in float64: as given; else the marginal of `val` for a method that uses it; else uniform."""
         if self.setup.prior is not None:
             return self.setup.prior.to(self.device)
-        if not any("val" in adapter.needs for adapter in self.adapters):
-            return torch.full((self.classes,), 1 / self.classes, dtype=torch.float64, device=self.device)
-        counts = self.remember("val counts", lambda: self.held_out().labels.bincount())
-        return counts.double() / counts.sum()
+        counts = (~self.masked if self.val_counts is None else self.val_counts).double()
+        # A class that val lacks is taken to be an average one. A masked class must not cause a division by 0.
+        stand_in = torch.where(self.masked, 1e-6, counts.sum() / (counts > 0).sum())
+        counts = counts.where(counts > 0, stand_in)
+        return counts / counts.sum()
 
-    def snapshot(self, adapters: Sequence[Adapter]) -> dict[str, Any]:
-        """The network's weights and these adapters' states, for `restore`."""
-        return {"weights": copied(weights_of(self.network.model)), "states": [a.state() for a in adapters]}
+    def snapshot(self, adapters: Sequence[Any]) -> dict[str, Any]:
+        """The weights that this stream may change, and these adapters' states, for `restore`."""
+        return {"weights": copied(self.weights.owned()), "states": [adapter.state() for adapter in adapters]}
 
-    def restore(self, snapshot: dict[str, Any], adapters: Sequence[Adapter]) -> None:
-        self.network.model.load_state_dict(snapshot["weights"], strict=False)
+    def restore(self, snapshot: dict[str, Any], adapters: Sequence[Any]) -> None:
+        self.restore_weights()
+        self.weights.assign(snapshot["weights"])
         for adapter, state in zip(adapters, snapshot["states"], strict=True):
             adapter.load_state(state)
+
+    def restore_weights(self) -> None:
+        """Give the network its source weights back."""
+        self.weights.restore()

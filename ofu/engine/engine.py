@@ -1,51 +1,48 @@
-"""Runs a method's adapters over a model, batch by batch. All three drivers call this."""
+"""One stream: a method's adapters at work over a shared model, batch by batch. Every driver calls this."""
 
-import functools
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ofu import storage
-from ofu.engine import saving
-from ofu.engine.adapter import Adapter
+from ofu.engine import export, saving
+from ofu.engine.carry import carry_over
 from ofu.engine.context import Context
+from ofu.engine.lock import ReadWriteLock
 from ofu.engine.method import Method
-from ofu.engine.precision import NO_GRADIENT, Precision
-from ofu.engine.records import recording
-from ofu.engine.step import Step
-from ofu.errors import OfuError, OfuWarning
-from ofu.inputs.rows import Mask, finite_rows, spread
-from ofu.inputs.screening import Survey, check_batch, check_trainable, explained, survey, to_layout
+from ofu.engine.monitoring import make_monitor, served
+from ofu.engine.pool import Pool
+from ofu.engine.precision import Precision
+from ofu.engine.prediction import Prediction, Predictor
+from ofu.engine.records import ExportCheck, Records, recording
+from ofu.engine.saving import State
+from ofu.engine.shared import SharedModel
+from ofu.engine.weights import Weights, memory_kept, tensors_of
+from ofu.errors import OfuError, OfuWarning, check_number
+from ofu.inputs.rows import spread
+from ofu.inputs.screening import InputForm, Survey, check_batch, check_trainable
 from ofu.inputs.setup import Setup
 from ofu.inputs.source import Source, moved
 from ofu.maths.simplex import total_variation
+from ofu.monitor import Last, Receipt, check_ids
 from ofu.nn.modes import modes_restored
-from ofu.nn.network import Forward, Network, Output, is_compiled
-from ofu.nn.state import copied, set_weights, weights_of
+from ofu.nn.network import Output, is_compiled
+from ofu.nn.sharing import sharing_copy
+from ofu.nn.state import copied, plain
 
 RECENT = 1000
 """The running mean of predictions starts to forget after this many images."""
 
 
-class Prediction(NamedTuple):
-    """A row for every input; NaN where it was set aside."""
-
-    logits: Tensor
-    raw: Tensor
-    step: Step | None
-    skipped: int | Tensor = 0
-    failed: bool = False
-
-
 class Engine:
     """Adapts `model` in place. It starts at the first chance: from source data, a saved state or a batch.
 
-    With `channels_last`, the model is put in that layout if a trial gives the same logits there.
+    Any thread may call it. Calls that change the stream take turns, and predictions run side by side.
     """
 
     def __init__(
@@ -55,83 +52,95 @@ class Engine:
         setup: Setup,
         precision: Precision,
         channels_last: bool = False,
+        shared: SharedModel | None = None,
     ) -> None:
         self.model, self.method, self.setup, self.precision = model, method, setup, precision
-        self.adapters, self.channels_last = method.adapters, channels_last
+        self.adapters, self.lock, self.pool = method.adapters, ReadWriteLock(), Pool()
         self.alters_model = any(adapter.alters_model for adapter in self.adapters)
-        self._graph = any(adapter.needs_graph for adapter in self.adapters)
-        self.source = Source(setup.val, setup.train, setup.examples, setup.classes)
-        self.started = False
-        self.initial: dict[str, Tensor] = {}
-        """The source weights, if the method may change them."""
-        self.skipped: int | Tensor = 0
-        self.compiled, self._warned = is_compiled(model), False
-        self._undo: ExitStack | None = None
+        self.compiled = is_compiled(model)
         for adapter in self.adapters:
             adapter.check(model)
-        if any(type(adapter).learn is not Adapter.learn for adapter in self.adapters):
+        if any(adapter.learns for adapter in self.adapters):
             check_trainable(model)
+        with self.working():
+            self.shared = shared or SharedModel(model, setup, precision, channels_last)
+        self.blueprint: Method | None = None
+        """The method as it was before it started, for `sibling`."""
+        self.on_alert = setup.on_alert
+        self.started = self._warned = False
+        self.input_form: InputForm | None = None
+        """That of the latest batch."""
+        self._undo: ExitStack | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         self.close()
         return self.__dict__
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        """Leave whatever mode the caller is in: tensors made in inference mode could never be trained."""
-        with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
-            if torch.is_autocast_enabled(self.precision.device.type):
-                stack.enter_context(torch.autocast(self.precision.device.type, enabled=False))
-            if (dtype := torch.get_default_dtype()) != torch.float32:  # As in a "bf16-true" Trainer's step.
-                stack.callback(torch.set_default_dtype, dtype)
-                torch.set_default_dtype(torch.float32)
-            self.hold_eager(stack)
-            yield
+    @property
+    def source(self) -> Source:
+        return self.shared.source
 
-    def hold_eager(self, stack: ExitStack) -> None:
-        """Compiled code would ignore the hooks that are added after its first run."""
-        if self.compiled:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+    @property
+    def survey(self) -> Survey:
+        return self.shared.survey
+
+    def working(self) -> AbstractContextManager[None]:
+        return self.precision.working(self.compiled)
+
+    def sibling(self) -> "Engine":
+        """A new stream of the same method, over the same weights and source statistics. It is unstarted."""
+        assert self.blueprint is not None
+        with self.working(), self.shared.lock:
+            model, precision = sharing_copy(self.shared.model), self.precision.copy()
+            engine = Engine(model, self.blueprint.copy(), self.setup, precision, shared=self.shared)
+        engine.blueprint = self.blueprint
+        return engine
+
+    # Starting
 
     def start_from_source(self) -> None:
-        """Start now if the method uses source data; refuse if it needs some that is missing."""
+        """Start now if there is source data; refuse if the method needs some that is missing."""
         parts = list(dict.fromkeys(part for adapter in self.adapters for part in adapter.needs))
-        for part in parts:
-            self.source.require(part, f"The method {self.method.name}")
-        if parts and not self.started:
-            first, *_ = [self.survey_on(part) for part in parts]
-            self.begin(first)
-
-    def survey_on(self, part: str) -> Survey:
-        with self.working():
-            sample, _ = next(self.source.batches(part, self.precision.device, size=2))
-            check_batch(sample, None)
-            return survey(self.model, sample, self.setup, self.channels_last, " from the source data")
+        with self.lock, self.working():
+            if self.started or not (parts or self.source.has("val")):
+                return
+            if parts and not self.shared.begun:
+                for part in parts:
+                    self.source.require(part, f"The method {self.method.name}")
+                first, *_ = [self.shared.survey_on_source(part) for part in parts]
+                self.shared.begin(first)
+            elif not self.shared.begun:
+                # Only the monitor wants val. Whatever is wrong is reported at the first batch.
+                with suppress(OfuError):
+                    self.shared.begin(self.shared.survey_on_source("val"))
+            if self.shared.begun:
+                self._begin()
 
     def start(self, x: Tensor) -> None:
         """Start, unless that has been done, given a batch like the stream's. It may be empty."""
-        if not self.started:
-            check_batch(x, None)
-            with self.working():
-                sample = moved(x[:2].detach(), self.precision.device)
-                self.begin(survey(self.model, sample, self.setup, self.channels_last))
+        with self.lock, self.working():
+            if not self.started:
+                if not self.shared.begun:
+                    self.shared.begin(self.shared.survey_on(x))
+                self._begin()
 
-    def begin(self, found: Survey) -> None:
-        with self.working():
-            self.survey = found
-            if found.channels_last:
-                to_layout(self.model, torch.channels_last)
-            weights = weights_of(self.model)
-            self.initial = copied(weights) if self.alters_model else {}
-            network, digest = Network(self.model, found.head), storage.digest(weights)
-            self.context = Context(
-                network, found.classes, self.adapters, self.setup, self.source, self.precision, digest
-            )
-            self._start_adapters()
-        self.started = True
+    def start_on_shared(self) -> None:
+        """Start, now that another stream has shown how the model is read."""
+        with self.lock, self.working():
+            self._begin()
+
+    def _begin(self) -> None:
+        weights, tensors = Weights(self.model, self.shared.model), tensors_of(self.model)
+        weights.own(
+            tensors[name] for adapter in self.adapters for name in adapter.changed_weights(self.model)
+        )
+        self.context = Context(self.shared, weights, self.adapters, self.precision, self.pool)
+        self._start_adapters()
+        self.input_form, self.started = self.input_form or self.shared.input_form, True
 
     def _start_adapters(self) -> None:
-        self.context.clock = self.skipped = self.seen = 0
+        self.context.clock = self.context.position = self.seen = 0
+        self.skipped: int | Tensor = 0
         self._claim = self.method.claim()
         self.precision.reset()
         with modes_restored(self.model):
@@ -140,110 +149,100 @@ class Engine:
                 adapter.context = self.context
                 adapter.start()
             self.mean_prediction = self.context.source_prior.clone()
+            self.context.warn_of_missing_classes()
+            self.monitor = make_monitor(self.context, self.adapters, self.on_alert)
+        self._predictor = Predictor(self.context, self.adapters, self.monitor)
         self.precision.reset()  # A new adapter may have fitted something just now, and a reset one has not.
 
     def open(self) -> None:
         """Put the adapters' hooks and modes on the model, until `close`."""
-        if self._undo is None:
+        with self.lock:
+            if self._undo is not None:
+                return
             with self.working(), ExitStack() as undo:
                 undo.enter_context(modes_restored(self.model))
                 self.model.eval().requires_grad_(False)
+                undo.callback(self.context.network.detach)
+                self.context.network.attach()
                 for adapter in self.adapters:
                     adapter.install(undo)
                 self._undo = undo.pop_all()
 
     def close(self) -> None:
-        if self._undo is not None:
-            with self.working():
-                self._undo.close()
-            self._undo = None
+        with self.lock:
+            if self._undo is not None:
+                with self.working():
+                    self._undo.close()
+                self._undo = None
 
     def restore_weights(self) -> None:
-        self.close()
-        with self.working():
-            set_weights(self.model, self.initial)
+        with self.lock, self.working():
+            self.close()
+            if self.started:
+                self.context.restore_weights()
 
     def reset(self) -> None:
-        self.restore_weights()
-        if self.started:
-            with self.working():
+        with self.lock, self.working():
+            self.restore_weights()
+            if self.started:
                 self._start_adapters()
 
-    def step(self, x: Tensor) -> Prediction:
-        """Predict a batch and learn from it, in the order that the setup asks for."""
-        prediction = self.predict(x)
-        self.update(prediction)
-        return self.predict(x, keep_graph=False) if self.setup.update_first else prediction
+    # A batch
+
+    def step(self, x: Tensor, ids: Any = None, frozen: bool = False) -> Prediction:
+        """Predict a batch and learn from it, in the order that the setup asks for, and then `record` it."""
+        with self.lock, self.working():
+            ids = check_ids(ids, len(x)) if x.ndim else None
+            self._prepare(x)
+            prediction = self._predict(x, None, keep_graph=True)
+            self._update(prediction)
+            if self.setup.update_first:
+                prediction = self._predict(x, None, keep_graph=False)
+            return self._record(prediction, ids, frozen)
 
     def predict(self, x: Tensor, known: Output | None = None, keep_graph: bool = True) -> Prediction:
         """Change no state. `known` is the network's output on `x`, if the caller has it already."""
-        self.start(x)
+        with self.working():
+            with self.lock.reading():
+                if self._undo is not None:
+                    return self._predict(x, known, keep_graph)
+            with self.lock:
+                self._prepare(x)
+                return self._predict(x, known, keep_graph)
+
+    def frozen(self, x: Tensor) -> Tensor:
+        """The source model's logits, whatever the method has changed."""
+        with self.working():
+            return self.context.frozen(moved(plain(x), self.precision.device)).logits
+
+    def _prepare(self, x: Tensor) -> None:
+        if self._undo is None:
+            self.start(x)
+            self.open()
+
+    def _predict(self, x: Tensor, known: Output | None, keep_graph: bool, *records: object) -> Prediction:
         self.method.check_claim(self._claim)
+        x = plain(x)
         if x.shape != (0,):
             check_batch(x, self.survey.dimensions)
-        self.open()
-        with self.working(), recording():
-            x = x.cpu() if self.precision.device.type == "cpu" else x
-            return self._predict(x.detach().clone() if x.is_inference() else x.detach(), known, keep_graph)
-
-    def _predict(self, x: Tensor, known: Output | None, keep_graph: bool) -> Prediction:
-        if not len(x):
-            return self._predict_some(x, torch.zeros(0, dtype=torch.bool), keep_graph)
-        if self.setup.finite_check(x.device) is True and (usable := finite_rows(x)) is not None:
-            return self._predict_some(x, usable, keep_graph)
-        x, check = moved(x, self.precision.device), self.setup.finite_check(self.precision.device)
-        if check == "mask":
-            mask = Mask(x)
-            step = self._refine(mask.inputs, mask.output(known or self._forward(mask.inputs, keep_graph)))
-            return Prediction(mask(step.logits), mask(step.raw.detach()), step, (~mask.usable).sum())
-        output = known or self._forward(x, keep_graph)
-        if check and (usable := finite_rows(output.logits)) is not None:
-            return self._predict_some(x, usable, keep_graph)._replace(failed=not bool(usable.any()))
-        step = self._refine(x, output)
-        return Prediction(step.logits, step.raw.detach(), step)
-
-    def _predict_some(self, x: Tensor, usable: Tensor, keep_graph: bool) -> Prediction:
-        if not usable.any():
-            nothing = torch.full((len(x), self.context.classes), torch.nan, device=self.precision.device)
-            return Prediction(nothing, nothing, None, len(x))
-        some = self._predict(x[usable], None, keep_graph)
-        skipped = some.skipped + int((~usable).sum())
-        return some._replace(
-            logits=spread(some.logits, usable), raw=spread(some.raw, usable), skipped=skipped
-        )
-
-    def _forward(self, x: Tensor, keep_graph: bool) -> Output:
-        forward: Forward = self.context.run if self.alters_model or self._graph else self.context.infer
-        for adapter in self.adapters:
-            forward = functools.partial(adapter.forward, proceed=forward)
-        graph = keep_graph and self._graph
-        with torch.set_grad_enabled(graph), explained(x):
-            output = forward(x)
-        if output.logits.shape != (expected := (len(x), self.context.classes)):
-            raise OfuError(f"The model gave scores of shape {tuple(output.logits.shape)}, not {expected}.")
-        if graph and not self.context.clock and not output.logits.requires_grad:
-            raise OfuError(NO_GRADIENT)
-        return output
-
-    def _refine(self, x: Tensor, output: Output) -> Step:
-        step = Step(x, output.features, output.logits, output.logits.detach())
-        for adapter in self.adapters:
-            if (logits := adapter.refine(step)) is not step.logits:
-                if not isinstance(logits, Tensor) or logits.shape != step.logits.shape:
-                    raise OfuError(f"{type(adapter).__name__}.refine must return logits of shape (B, K).")
-                step = replace(step, logits=logits.detach().float())
-        return step
+        with recording(Records(*records)):
+            return self._predictor(x, known, keep_graph)
 
     def update(self, prediction: Prediction) -> None:
+        """Learn from a batch that `predict` has been given."""
+        with self.lock, self.working():
+            self._update(prediction)
+
+    def _update(self, prediction: Prediction) -> None:
         step = prediction.step
         if isinstance(prediction.skipped, int):
-            self._report(prediction.skipped)
-        with self.working():
-            self.skipped = self.skipped + prediction.skipped
-            if step is None:
-                for adapter in self.adapters if prediction.failed else ():
-                    adapter.failed()
-                return
+            self._warn_of_skipped(prediction.skipped)
+        self.skipped = self.skipped + prediction.skipped
+        if step is None:
+            for adapter in self.adapters if prediction.failed else ():
+                adapter.failed()
+            return
+        with recording(step.records):
             for adapter in self.adapters:
                 adapter.observe(step)
             with torch.enable_grad():
@@ -251,45 +250,192 @@ class Engine:
                     adapter.learn(step)
             for adapter in self.adapters:
                 adapter.refit(step)
-            size = len(step.logits)
-            self.seen += size
-            if self.prior is self.mean_prediction:
-                mean = step.logits.softmax(1, dtype=torch.float64).mean(0)
-                self.mean_prediction = self.mean_prediction.lerp(mean, min(1, size / min(self.seen, RECENT)))
-            self.context.clock += 1
+        size, self.input_form = len(step.logits), InputForm.of(step.inputs)
+        self.seen += size
+        if self._method_prior() is self.mean_prediction:
+            mean = step.logits.softmax(1, dtype=torch.float64).mean(0)
+            self.mean_prediction = self.mean_prediction.lerp(mean, min(1, size / min(self.seen, RECENT)))
+        self.context.clock += 1
 
-    def _report(self, skipped: int) -> None:
+    def record(self, prediction: Prediction, ids: Any = None, frozen: bool = False) -> Prediction:
+        """Show the monitor a batch that has been answered. With `frozen`, the result has frozen logits."""
+        with self.lock, self.working():
+            return self._record(prediction, check_ids(ids, len(prediction.logits)), frozen)
+
+    def _record(self, prediction: Prediction, ids: list[Any] | None, frozen: bool) -> Prediction:
+        step, rows = prediction.step, prediction.rows
+        if prediction.frozen is None and step is not None and (frozen or self.monitor.wants_frozen()):
+            logits = self.context.frozen(step.inputs).logits
+            prediction = prediction._replace(frozen=logits if rows is None else spread(logits, rows))
+        self.monitor.record(served(prediction), ids)
+        self.context.position = self.monitor.seen
+        return prediction
+
+    def _warn_of_skipped(self, skipped: int) -> None:
         if skipped and not self._warned:
             message = "Some inputs, or their logits, are NaN or infinite. They are skipped and counted."
             warnings.warn(message, OfuWarning, stacklevel=2)
             self._warned = True
 
-    @property
-    def prior(self) -> Tensor:
-        """The last adapter's estimate of the label marginal, or else a running mean of the predictions."""
+    # Watching
+
+    def _method_prior(self) -> Tensor:
         estimates = (adapter.prior for adapter in reversed(self.adapters))
         return next((prior for prior in estimates if prior is not None), self.mean_prediction)
 
+    @property
+    def prior(self) -> Tensor:
+        """The last adapter's estimate of the label marginal, or else a running mean of the predictions."""
+        with self.lock, self.working():
+            return self.monitor.mix(self._method_prior()).clone()
+
     def signals(self) -> dict[str, float]:
         """What can be watched without labels. It waits for the device."""
-        self._report(int(self.skipped))
-        shift = total_variation(self.prior, self.context.source_prior)
-        signals: dict[str, Tensor | float] = {"label_shift": shift, "skipped": self.skipped}
-        for adapter in self.adapters:
-            signals |= adapter.signals()
-        return {name: float(value) for name, value in signals.items()}
+        with self.lock, self.working():
+            self._warn_of_skipped(int(self.skipped))
+            shift = total_variation(self.prior, self.context.source_prior)
+            signals: dict[str, Tensor | float] = {"label_shift": shift, "skipped": self.skipped}
+            for adapter in self.adapters:
+                signals |= adapter.signals()
+            return {name: float(value) for name, value in signals.items()} | self.monitor.signals()
 
-    def export(self) -> nn.Module:
-        """A plain copy of the model that predicts as the method now does."""
-        self.close()
-        with self.working():
-            return saving.export(self)
+    @property
+    def last(self) -> Last | None:
+        return self.monitor.last if self.started else None
 
-    def state_dict(self) -> dict[str, Any]:
-        with self.working():
-            return saving.save(self)
+    def review(self, count: int) -> list[Any]:
+        """Up to `count` ids of recent images that are worth labelling, and were not given before."""
+        with self.lock, self.working():
+            if not self.started:
+                check_number("count", count, whole=True)
+            return self.monitor.review(count) if self.started else []
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def label(self, ids: Any, labels: Any) -> Receipt:
+        """Take late labels. They score the predictions that were made, and then teach the method."""
+        with self.lock, self.working():
+            if not self.started:
+                return Receipt(unknown=len(check_ids(ids) or ()))
+            receipt = self.monitor.label(ids, labels)
+            for adapter in self.adapters:
+                if receipt.lesson is not None:
+                    adapter.labelled(receipt.lesson)
+            return receipt
+
+    # Keeping
+
+    def export(self, path: str | Path | None = None) -> nn.Module:
+        """A plain copy of the model that predicts as the method now does, checked against `predict`."""
+        with self.lock, self.working():
+            x, wanted = export.probe_batch(self.context, self.input_form), None
+            try:
+                if x is not None:
+                    self.open()
+                    wanted = self._predict(x, None, False, ExportCheck())
+            finally:
+                self.close()
+            correction = self.monitor.correction(0 if wanted is None else wanted.space)
+            network = export.build(self.context, self.adapters, correction)
+            if x is not None and wanted is not None:
+                export.check(self.context, network, x, wanted.logits)
+            if path is not None:
+                export.write(self.context, network, x, path)
+            return network.model
+
+    def header(self) -> State:
+        return saving.header(self.method, self.setup, self.precision.name)
+
+    def state_dict(self, statistics: bool = True) -> State:
+        """Of the weights, the state holds only those that have changed, before and after.
+
+        Without its `statistics` of the source data, it loads only into a stream of a model that has them.
+        """
+        with self.lock, self.working():
+            state = self.header() | {"started": self.started}
+            if not self.started:
+                return state
+            (initial, weights), scaler = self.context.weights.changed(), self.precision.scaler
+            return state | {
+                "model": copied(self.survey),
+                "input": copied(self.input_form),
+                "digest": self.shared.digest,
+                "initial": initial,
+                "weights": weights,
+                "statistics": self.shared.statistics() if statistics else {},
+                "counts": [self.context.clock, int(self.skipped), self.seen],
+                "mean_prediction": self.mean_prediction.clone(),
+                "scaler": scaler.state_dict() if scaler else None,
+                **self.estimates(),
+            }
+
+    def estimates(self) -> State:
+        """The part of the state that late labels can change."""
+        with self.lock, self.working():
+            adapters = [adapter.state() for adapter in self.adapters]
+            return {"adapters": adapters, "monitor": self.monitor.state(), "prior": self.prior}
+
+    def load_state_dict(self, state: State) -> None:
         """The model may have the source weights or the saved ones. A refused state changes nothing."""
-        with self.working():
-            saving.load(self, state)
+        storage.check_stamp(state, "adapter", "The state")
+        with self.lock, self.working(), saving.damage_reported():
+            initial = saving.check(state, self.method, self.shared)
+            if not state["started"]:
+                self.reset()
+                return
+            self.close()
+            shared = self.shared
+            fitting = shared.fitting(Survey.from_saved(state["model"]), state["statistics"], initial)
+            with self._undone_on_failure():
+                self._fill(state, fitting)
+            self.shared = shared.settle_on(fitting)
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """Loading can fail half-way, as it does when source data is missing."""
+        before, shared = self.state_dict(statistics=False), self.shared
+        try:
+            with memory_kept(self.model):
+                yield
+        except BaseException:
+            self.started, self.shared = False, shared
+            if before["started"]:
+                self._fill(before, shared)
+            raise
+
+    def _fill(self, state: State, shared: SharedModel) -> None:
+        self.shared = shared
+        self._begin()
+        self.context.weights.assign(state["weights"])
+        for adapter, saved in zip(self.adapters, state["adapters"], strict=True):
+            adapter.load_state(saved)
+        self.context.clock, self.skipped, self.seen = state["counts"]
+        self.mean_prediction = copied(state["mean_prediction"], self.precision.device)
+        self.input_form = InputForm(*state["input"]) if state.get("input") else self.input_form
+        if "monitor" in state:  # Format version 1 has none.
+            self.monitor.load_state(state["monitor"])
+        self.context.position = self.monitor.seen
+        if self.precision.scaler and state["scaler"]:
+            self.precision.scaler.load_state_dict(state["scaler"])
+
+    def carry_over(self, state: State) -> list[str]:
+        """Start anew with what still applies in the state of another model's stream, and name the rest."""
+        storage.check_stamp(state, "adapter", "The state")
+        with self.lock, self.working():
+            self.reset()
+            self.start_from_source()
+            if not state["started"]:
+                return []
+            if not self.started:
+                if not state.get("input"):
+                    raise OfuError(
+                        "Cannot carry over: the state is too old to say what its inputs were like."
+                    )
+                self.start(InputForm(*state["input"]).empty())
+            with saving.damage_reported(), self._undone_on_failure():
+                self.mean_prediction, dropped = carry_over(state, self.method, self.context)
+                if "monitor" in state:
+                    self.monitor.carry_over(state["monitor"])
+                    dropped.append(
+                        "the past images, which can no longer be labelled, and what labels had taught"
+                    )
+                self.seen, self.context.position = state["counts"][2], self.monitor.seen
+            return dropped

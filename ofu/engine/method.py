@@ -1,11 +1,13 @@
 """A method: its adapters, and what identifies it in a saved state."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ofu.engine.adapter import Adapter
-from ofu.errors import OfuError
+from ofu.engine.pool import POOLINGS
+from ofu.errors import OfuError, first_line
 from ofu.maths.estimator import Estimator
 from ofu.nn.objectives import Objective
 
@@ -18,6 +20,27 @@ class Method:
     adapters: list[Adapter]
     settings: dict[str, Any] = field(default_factory=dict)
     """The value of each option, as plain values."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """For a method that was given as objects, what they were made with."""
+    read_only: list[Any] = field(default_factory=list)
+    """Large options, such as an ensemble's models, which copies of the method share."""
+
+    def copy(self) -> "Method":
+        """The same method for another stream. This one must not have started."""
+        try:
+            return copy.deepcopy(self, {id(value): value for value in self.read_only})
+        except (TypeError, RuntimeError) as error:
+            raise OfuError(
+                f"Each stream needs a copy of {self.name}, which fails: {first_line(error)}"
+            ) from error
+
+    def check_pooling(self) -> None:
+        """Refuse a method that the ranks of a distributed run could not keep in step."""
+        if names := [type(adapter).__name__ for adapter in self.adapters if adapter.pooling not in POOLINGS]:
+            raise OfuError(
+                f"The method {self.name} cannot be pooled over the devices of DDP, since {', '.join(names)} "
+                'declares no `pooling`. Test and predict with Trainer(devices=1, strategy="auto").'
+            )
 
     def claim(self) -> list[tuple[Any, object]]:
         """Mark the objects that hold this method's state as taken, for `check_claim`."""

@@ -1,7 +1,9 @@
-"""Autocast and the gradient scaler."""
+"""Autocast, the gradient scaler, and the other modes that the engine works in."""
 
 import copy
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -33,10 +35,17 @@ class Precision:
             else:
                 scaler = GradScaler(device.type)
         if device.type == "mps":
-            raise OfuError("ofu keeps its estimates in float64, which MPS lacks. Use the CPU.")
+            raise OfuError(
+                "ofu keeps its estimates in float64, which MPS lacks. Use the CPU: give the Trainer "
+                'accelerator="cpu", Online device="cpu", or a command trainer.accelerator=cpu.'
+            )
         # A host's scaler belongs to its training.
         self.device, self._unused_scaler = device, copy.deepcopy(scaler)
         self.reset()
+
+    def copy(self) -> "Precision":
+        """The same precision for another stream, with a scaler of its own."""
+        return Precision(self.name, self.device, self._unused_scaler)
 
     def reset(self) -> None:
         self.scaler = copy.deepcopy(self._unused_scaler)
@@ -48,20 +57,65 @@ class Precision:
         # No cache: a cast that a host made without a graph would cut our gradients off from the weights.
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
-    def descend(self, optimiser: Optimizer, loss: Tensor) -> None:
-        """One step on `loss`. Only the optimiser's own parameters get gradients, and none is left behind."""
-        parameters = [p for group in optimiser.param_groups for p in group["params"]]
+    @contextmanager
+    def working(self, compiled: bool) -> Iterator[None]:
+        """Leave whatever mode the caller is in: tensors made in inference mode could never be trained."""
+        with ExitStack() as stack:
+            if torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+            if torch.is_grad_enabled():
+                stack.enter_context(torch.no_grad())
+            if torch.is_autocast_enabled(self.device.type):
+                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            if (dtype := torch.get_default_dtype()) != torch.float32:  # As in a "bf16-true" Trainer's step.
+                stack.callback(torch.set_default_dtype, dtype)
+                torch.set_default_dtype(torch.float32)
+            if compiled:
+                stack.enter_context(EAGER)
+            yield
+
+    def backward(self, optimiser: Optimizer, parameters: list[Tensor], loss: Tensor) -> list[Tensor]:
+        """The gradients of `loss`. Only the optimiser's own parameters get any."""
         optimiser.zero_grad()
         if loss.requires_grad:
             torch.autograd.backward(self.scaler.scale(loss) if self.scaler else loss, inputs=parameters)
         if not (gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]):
             raise OfuError(NO_GRADIENT)
+        return gradients
+
+    def step(self, optimiser: Optimizer, gradients: list[Tensor]) -> None:
+        """Follow the gradients from `backward`, and leave none behind."""
         if self.scaler is not None:
             self.scaler.step(optimiser)
             self.scaler.update()
         else:
             _step_if_finite(optimiser, gradients)
         optimiser.zero_grad()
+
+
+class _Eager:
+    """Compiled code would ignore the hooks that are added after its first run.
+
+    The compiler has one stance for all threads, so it is put back only when the last of them leaves.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stance = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stance.close()
+
+
+EAGER = _Eager()
 
 
 def _step_if_finite(optimiser: Optimizer, gradients: list[Tensor]) -> None:

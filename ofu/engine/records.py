@@ -8,11 +8,18 @@ from typing import Any, TypeVar
 R = TypeVar("R")
 
 
+class ExportCheck:
+    """Marks the prediction that an export is compared with. Its inputs need not be like the stream's.
+
+    An adapter that finds this record applies its correction as it stands, to every row.
+    """
+
+
 class Records:
     """At most one record of each type. They belong to one prediction, so other predictions cannot mix in."""
 
-    def __init__(self) -> None:
-        self._by_type: dict[type, Any] = {}
+    def __init__(self, *records: object) -> None:
+        self._by_type: dict[type, Any] = {type(record): record for record in records}
 
     def put(self, record: object) -> None:
         self._by_type[type(record)] = record
@@ -25,13 +32,13 @@ _current: ContextVar[Records] = ContextVar("records")
 
 
 def current_records() -> Records:
-    """The records of the prediction that this thread is making. Outside one, what is put here is dropped."""
+    """The records of the batch that this thread is working on. Elsewhere, what is put here is dropped."""
     return _current.get(None) or Records()
 
 
 @contextmanager
-def recording() -> Iterator[Records]:
-    token = _current.set(records := Records())
+def recording(records: Records | None = None) -> Iterator[Records]:
+    token = _current.set(records := records or Records())
     try:
         yield records
     finally:

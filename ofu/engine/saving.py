@@ -1,55 +1,41 @@
-"""An engine's saved state: what it holds, whether it fits, and loading it whole or not at all, and export."""
+"""Whether a saved state fits a method and a model. docs/formats.md lists what a state holds."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ofu import storage
-from ofu.engine.method import check_same
+from ofu.engine.method import Method, check_same
+from ofu.engine.shared import SharedModel
 from ofu.errors import OfuError, first_line
-from ofu.inputs.screening import Survey, to_layout
-from ofu.nn.network import HeadNeeded, device_of
-from ofu.nn.state import copied, set_weights, weights_of
+from ofu.inputs.setup import Setup
+from ofu.nn.state import weights_of
 
-if TYPE_CHECKING:
-    from ofu.engine.engine import Engine
+State = dict[str, Any]
 
 
-def _identity(engine: "Engine") -> dict[str, Any]:
-    return {"method": engine.method.name, **engine.method.settings, **engine.setup.describe()}
+class OtherModel(OfuError):
+    """A state is of the right method, but was saved for another model."""
 
 
-def save(engine: "Engine") -> dict[str, Any]:
-    """Of the weights, the state holds only those that have changed, before and after."""
-    state = {
+def header(method: Method, setup: Setup, precision: str) -> State:
+    """The part of a state that says how to make its stream again."""
+    return {
         **storage.stamp("adapter"),
-        "identity": _identity(engine),
-        "started": engine.started,
-        "precision": engine.precision.name,
-    }
-    if not engine.started:
-        return state
-    context, weights, scaler = engine.context, weights_of(engine.model), engine.precision.scaler
-    changed = [name for name, before in engine.initial.items() if not torch.equal(before, weights[name])]
-    return state | {
-        "model": copied(engine.survey),
-        "digest": context.weights_digest,
-        "initial": {name: engine.initial[name].clone() for name in changed},
-        "weights": {name: weights[name].clone() for name in changed},
-        "statistics": copied(engine.source.kept),
-        "adapters": [adapter.state() for adapter in engine.adapters],
-        "counts": [context.clock, int(engine.skipped), engine.seen],
-        "mean_prediction": engine.mean_prediction.clone(),
-        "scaler": scaler.state_dict() if scaler else None,
+        "identity": {"method": method.name, **method.settings, **setup.describe()},
+        "arguments": dict(method.arguments),
+        "options": setup.free_options(),
+        "precision": precision,
     }
 
 
-def load(engine: "Engine", state: dict[str, Any]) -> None:
-    storage.check_stamp(state, "adapter", "The state")
+@contextmanager
+def damage_reported() -> Iterator[None]:
     try:
-        _check(engine, state)
-        _replace(engine, state)
+        yield
     except torch.OutOfMemoryError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
@@ -57,78 +43,50 @@ def load(engine: "Engine", state: dict[str, Any]) -> None:
         raise OfuError(f"Cannot resume: the state is damaged, or is of other adapters. {reason}") from error
 
 
-def _check(engine: "Engine", state: dict[str, Any]) -> None:
-    check_same({"method": state["identity"]["method"]}, {"method": engine.method.name})
-    if state["started"]:
-        head, classes, *_ = state["model"]
-        check_same({"number of classes": classes}, {"number of classes": _classes(engine, head) or classes})
-        if not fits(state, weights_of(engine.model) | engine.initial):
-            raise OfuError("Cannot resume: the state was saved for a model with other weights or layers.")
-        if engine.setup.head is not None:
-            check_same({"head": head}, {"head": engine.setup.head})
-    check_same(state["identity"], _identity(engine))
+def check(state: State, method: Method, shared: SharedModel) -> dict[str, Tensor]:
+    """Refuse a state of another method, model or option, naming the difference.
+
+    The model may have the source weights or the saved ones. In the second case, the result holds the source's
+    values of those that differ.
+    """
+    check_same({"method": state["identity"]["method"]}, {"method": method.name})
+    initial = _check_model(state, shared) if state["started"] else {}
+    check_same(state["identity"], header(method, shared.setup, "")["identity"])
+    # An argument that only the saved parts have is one that a later version of their class has dropped.
+    saved = {name: value for name, value in state.get("arguments", {}).items() if name in method.arguments}
+    check_same(saved, method.arguments)
+    return initial
 
 
-def _classes(engine: "Engine", head: str | None) -> int | None:
-    """The number of classes of the engine's model, if there is a way to know."""
-    if engine.started:
-        return engine.context.classes
+def _check_model(state: State, shared: SharedModel) -> dict[str, Tensor]:
+    head, classes, *_ = state["model"]
+    is_source = shared.digest == state["digest"]
+    if not is_source and not fits(state, weights_of(shared.model)):
+        now = _classes(shared, head) or classes
+        other = "the state was saved for a model with other weights or layers"
+        differ = f"the saved number of classes is {classes}, but now it is {now}"
+        raise OtherModel(f"Cannot resume: {other if now == classes else differ}.")
+    if head is None:  # A model with no weights has the digest of every other.
+        check_same({"number of classes": classes}, {"number of classes": _classes(shared, head) or classes})
+    if shared.setup.head is not None:
+        check_same({"head": head}, {"head": shared.setup.head})
+    return {} if is_source else state["initial"]
+
+
+def _classes(shared: SharedModel, head: str | None) -> int | None:
+    """The model's number of classes, if there is a way to know."""
+    if shared.begun:
+        return shared.survey.classes
     if head is not None:
-        return getattr(dict(engine.model.named_modules()).get(head), "out_features", None)
-    return engine.survey_on("source").classes if engine.source.has("source") else None
+        width = getattr(dict(shared.model.named_modules()).get(head), "out_features", None)
+        return width and max(2, width)
+    return shared.survey_on_source("source").classes if shared.source.has("source") else None
 
 
-def fits(state: dict[str, Any], weights: dict[str, Tensor]) -> bool:
+def fits(state: State, weights: Mapping[str, Tensor]) -> bool:
     """Whether `weights` are those that a saved state started from, or those that it reached."""
     if not state["started"] or storage.digest(weights) == state["digest"]:
         return True
     changed = {name: weights[name] for name in state["weights"] if name in weights}
     reached = storage.digest(changed) == storage.digest(state["weights"])
-    return reached and storage.digest(weights | state["initial"]) == state["digest"]
-
-
-def _replace(engine: "Engine", state: dict[str, Any]) -> None:
-    """Load, and go back if that fails half-way, as it does when source data is missing."""
-    engine.close()
-    before, weights, kept = save(engine), copied(weights_of(engine.model)), engine.source.kept
-    try:
-        _fill(engine, state)
-    except BaseException:
-        set_weights(engine.model, weights)
-        engine.started, engine.initial, engine.source.kept = False, {}, kept
-        if before["started"]:
-            _fill(engine, before)
-        raise
-
-
-def _fill(engine: "Engine", state: dict[str, Any]) -> None:
-    if not state["started"]:
-        engine.reset()
-        return
-    device = engine.precision.device
-    engine.restore_weights()
-    set_weights(engine.model, state["initial"])
-    engine.source.kept = copied(state["statistics"], device)
-    engine.begin(Survey(*state["model"]))
-    set_weights(engine.model, state["weights"])
-    for adapter, saved in zip(engine.adapters, state["adapters"], strict=True):
-        adapter.load_state(saved)
-    engine.context.clock, engine.skipped, engine.seen = state["counts"]
-    engine.mean_prediction = copied(state["mean_prediction"], device)
-    if engine.precision.scaler and state["scaler"]:
-        engine.precision.scaler.load_state_dict(state["scaler"])
-
-
-def export(engine: "Engine") -> nn.Module:
-    network = engine.context.network.copy()
-    network.model.to(engine.precision.device)  # A Trainer moves its model to the CPU when it ends.
-    for exported, own in zip(network.model.parameters(), engine.model.parameters(), strict=True):
-        exported.requires_grad_(own.requires_grad)
-    try:
-        for adapter in engine.adapters:
-            adapter.export(network)
-    except HeadNeeded as error:
-        raise OfuError("Cannot export: the model has no last linear layer to reweight.") from error
-    if engine.survey.channels_last:
-        to_layout(network.model, torch.contiguous_format)
-    return network.model.to(device_of(engine.model)).eval()
+    return reached and storage.digest({**weights, **state["initial"]}) == state["digest"]

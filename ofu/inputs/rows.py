@@ -32,15 +32,18 @@ def spread(rows: Tensor, usable: Tensor) -> Tensor:
     return full
 
 
-def tamed(x: Tensor) -> Tensor:
-    """With 0 for each bad value."""
-    return x.where(x.abs() <= _bound(x), 0) if x.is_floating_point() else x
+def zero_bad_values(x: Tensor, keep_masks: bool = False) -> Tensor:
+    """With 0 for each bad value. With `keep_masks`, a −∞ beside finite values is no bad value."""
+    if not x.is_floating_point():
+        return x
+    good = x.abs() <= _bound(x)
+    return x.where(good | (x.isneginf() & good.any(1, keepdim=True)) if keep_masks else good, 0)
 
 
 def _stand_in(x: Tensor, usable: Tensor) -> Tensor:
     """Each unusable row becomes a copy of the first usable one. If there is none, bad values become 0."""
     rows = torch.where(usable, torch.arange(len(x), device=x.device), usable.byte().argmax())
-    return tamed(x.index_select(0, rows))
+    return zero_bad_values(x.index_select(0, rows))
 
 
 class Mask:

@@ -1,6 +1,6 @@
 """The keywords that every method shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,10 +29,16 @@ class Setup:
     check_finite: bool | str | None = None
     """True takes rows with NaN or infinity out, which waits for a GPU. "mask" puts another row in their place
     and does not wait. False trusts the input. The default is True for tensors on a CPU, else "mask"."""
+    label_memory: int = 10_000
+    """How many of the latest images can still be labelled."""
+    on_alert: Callable[[Any], object] | None = None
 
     def __post_init__(self) -> None:
         check_number("horizon", self.horizon, 1, whole=True)
         check_number("seed", self.seed, whole=True)
+        check_number("label_memory", self.label_memory, whole=True)
+        if self.on_alert is not None and not callable(self.on_alert):
+            raise OfuError(f"on_alert must be a function of one alert, not {self.on_alert!r}.")
         if not isinstance(self.update_first, bool):
             raise OfuError(f"update_first must be true or false, not {self.update_first!r}.")
         if not isinstance(self.check_finite, bool) and self.check_finite not in (None, "mask"):
@@ -48,6 +54,10 @@ class Setup:
         if self.check_finite is None:
             return device.type == "cpu" or "mask"
         return self.check_finite
+
+    def free_options(self) -> dict[str, Any]:
+        """The settings that a resumed run keeps unless it is given others."""
+        return {"check_finite": self.check_finite, "label_memory": self.label_memory}
 
     def describe(self) -> dict[str, Any]:
         """The settings that a resumed run must share, as plain values that can be passed back in."""

@@ -18,10 +18,12 @@ def summarise(probabilities: Tensor, hard: bool) -> Tensor:
 
 
 def confusion_matrix(phi: Tensor, labels: Tensor) -> Tensor:
-    """M[i, k] = E[φ_i | y = k]."""
+    """M[i, k] = E[φ_i | y = k]. A class with no example is taken to be recognised without fail."""
     classes = phi.shape[1]
     totals = phi.new_zeros(classes, classes).index_add_(0, labels, phi)
-    return (totals / labels.bincount(minlength=classes)[:, None]).T
+    counts = labels.bincount(minlength=classes)
+    totals.diagonal().add_(counts == 0)
+    return totals.div_(counts.clamp_min(1)[:, None]).T
 
 
 class Inverse(NamedTuple):

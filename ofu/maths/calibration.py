@@ -50,9 +50,13 @@ def calibrate(logits: Tensor, labels: Tensor, prior: Tensor, kind: str = "bias")
     """Maximise the likelihood of `labels`, weighted so that the result is the posterior under `prior`.
 
     Weak Gaussian priors on the log temperature and the biases keep both finite when the examples are few
-    or perfectly separated.
+    or perfectly separated. A class with no example takes no part, and gets no bias.
     """
     check_choice("calibration", kind, KINDS)
+    if not (present := labels.bincount(minlength=len(prior)) > 0).all():
+        shares = prior[present] / prior[present].sum()
+        fitted = calibrate(logits[:, present], (present.cumsum(0) - 1)[labels], shares, kind)
+        return fitted._replace(bias=fitted.bias.new_zeros(len(prior)).masked_scatter(present, fitted.bias))
     # Single precision stops L-BFGS early; it is kept for sets so large that a double copy would hurt.
     dtype = torch.float64 if logits.numel() < 10**7 else torch.float32
     scores, weights = logits.detach().to(dtype), class_weights(labels, prior).to(dtype)

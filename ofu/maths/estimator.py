@@ -1,8 +1,10 @@
 """What an online estimator of the label marginal receives, and what it must do."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+
+from ofu.options import RecordsArguments
 
 
 class Evidence(NamedTuple):
@@ -15,7 +17,7 @@ class Evidence(NamedTuple):
     `uses_confusion = False` gets the mean probability here."""
 
 
-class Estimator(nn.Module):
+class Estimator(RecordsArguments, nn.Module):
     """Evidence in, label marginal out. All state lives in buffers, and in `steps`.
 
     The simplest subclass overrides only `update`, and there assigns `self.marginal`.
@@ -24,6 +26,9 @@ class Estimator(nn.Module):
     uses_confusion = True
     uses_examples = False
     """Whether `fit` is to be called."""
+
+    of_the_model: tuple[str, ...] = ()
+    """The buffers that describe the model rather than the stream, which a new model version does not take."""
 
     source_prior: Tensor
     marginal: Tensor
@@ -53,6 +58,32 @@ class Estimator(nn.Module):
         It changes no state. None means predicting with `marginal`.
         """
         return None
+
+    @property
+    def peeks(self) -> bool:
+        """Whether `peek` is worth calling. By default, whether the class has one of its own."""
+        return type(self).peek is not Estimator.peek
+
+    def carry_over(self, saved: dict[str, Any]) -> bool:
+        """Go on from the state dict of another model's estimator, if it is of this one's size."""
+        own = self.state_dict()
+        taken = {
+            name: value for name, value in saved.items() if name not in ("source_prior", *self.of_the_model)
+        }
+        if saved.keys() != own.keys() or any(
+            isinstance(value, Tensor) and own[name].numel() and value.shape != own[name].shape
+            for name, value in taken.items()
+        ):
+            return False
+        for name, _ in self.named_buffers(recurse=False):
+            if name in taken:  # A buffer that starts empty has grown.
+                setattr(self, name, taken[name])
+        self.load_state_dict(own | taken)
+        return True
+
+    def assume(self, marginal: Tensor) -> None:
+        """Set out from this marginal, with no history behind it."""
+        self.marginal = marginal
 
     def get_extra_state(self) -> int:
         return self.steps

@@ -14,7 +14,10 @@ def with_ones(features: Tensor) -> Tensor:
 
 
 def logistic_refit(features: Tensor, labels: Tensor, start: Tensor, l2: float, steps: int = 50) -> Tensor:
-    """Minimise mean cross-entropy + l2/2 ‖W‖², from `start`."""
+    """Minimise mean cross-entropy + l2/2 ‖W‖², from `start`. A class with no example keeps its row."""
+    if not (present := labels.bincount(minlength=len(start)) > 0).all():
+        fitted = logistic_refit(features, (present.cumsum(0) - 1)[labels], start[present], l2, steps)
+        return start.index_put((present,), fitted)
     # Features are strongly correlated, which slows L-BFGS. It works in coordinates that undo that.
     curvature = (features.T @ features).double() / (4 * len(start) * len(features))
     curvature.diagonal().add_(l2 + 1e-5 * curvature.diagonal().mean())
@@ -68,12 +71,18 @@ class HeadLearners(nn.Module):
     def mixture(self) -> Tensor:
         return torch.tensordot((-self.meta_rate * self.risks).softmax(0).to(self.heads.dtype), self.heads, 1)
 
-    def update(self, features: Tensor, labels: Tensor, weights: Tensor) -> None:
-        """Score each learner on Σ_i weights_i × cross-entropy_i, then step them all."""
+    def update(self, features: Tensor, labels: Tensor, weights: Tensor, fixed: Tensor | None = None) -> None:
+        """Score each learner on Σ_i weights_i × cross-entropy_i, then step them all.
+
+        The classes in the mask `fixed` have no examples, which would only ever push them down. They stay out.
+        """
         # Examples lie along the last axis, where the softmax over few classes vectorises.
-        log_p = (self.heads @ features.T).log_softmax(1)
+        scores = self.heads @ features.T
+        log_p = (scores if fixed is None else scores.masked_fill(fixed[:, None], -torch.inf)).log_softmax(1)
         label = labels.expand(len(self.heads), 1, -1)
         self.risks -= log_p.gather(1, label)[:, 0] @ weights
         miss = (log_p.exp_() * weights).scatter_add_(1, label, -weights.expand_as(label))
         moved = self.heads - self.rates * (miss @ features)
-        self.heads = moved * (self.radius / moved.norm(dim=(1, 2), keepdim=True)).clamp_max(1)
+        free = moved if fixed is None else moved.masked_fill(fixed[:, None], 0)
+        projected = moved * (self.radius / free.norm(dim=(1, 2), keepdim=True)).clamp_max(1)
+        self.heads = projected if fixed is None else torch.where(fixed[:, None], self.heads, projected)

@@ -22,7 +22,7 @@ from ofu.methods.label_shift.oracle import Oracle
 from ofu.methods.label_shift.recipes import Recipe
 from ofu.methods.test_time import recipes as test_time
 from ofu.nn.objectives import OBJECTIVES
-from ofu.options import Options
+from ofu.options import Options, arguments_of, describe
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def make_method(
     options = Options(keywords)
     name, adapters = _compose(method, options)
     options.check_all_used(name, (*in_setup, *shared_options()))
-    _check_idle({key: v for key, v in keywords.items() if key not in options.settings and v is not None})
+    _check_ignored({key: v for key, v in keywords.items() if key not in options.settings and v is not None})
     for switch, values in (("ssl", OBJECTIVES), ("ods", ("so", "do"))):
         if switch not in options.settings and keywords.get(switch) not in (None, "none"):
             check_choice(switch, keywords[switch], ["none", *values])
@@ -90,19 +90,16 @@ def make_method(
         raise OfuError(
             "An oracle is told the stream's truth, so it runs only on adapt.py's simulated streams."
         )
-    settings = {key: _plain(value) for key, value in options.settings.items() if key != "ssl_weights"}
-    return Method(name, adapters, settings), setup
+    settings = {key: describe(value) for key, value in options.settings.items() if key != "ssl_weights"}
+    parts = [] if isinstance(method, str) else [method] if isinstance(method, Estimator) else adapters
+    arguments = {key: value for part in parts for key, value in arguments_of(part).items()}
+    read_only = [*(options.settings.get("ensemble") or ()), options.settings.get("ssl_weights")]
+    return Method(name, adapters, settings, arguments, read_only), setup
 
 
-def _check_idle(keywords: Mapping[str, Any]) -> None:
+def _check_ignored(keywords: Mapping[str, Any]) -> None:
     """A shared option that this method ignores must still have a value that another would take."""
-    idle = {key: value for key, value in keywords.items() if key in shared_options()}
-    if idle.keys() - {"ssl_weights"}:
+    ignored = {key: value for key, value in keywords.items() if key in shared_options()}
+    if ignored.keys() - {"ssl_weights"}:
         for method, given in SHARED_EXAMPLES:
-            options_of(method, **idle | given)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value if isinstance(value, str | int | float | None) else f"<{type(value).__name__}>"
+            options_of(method, **ignored | given)

@@ -95,6 +95,8 @@ class Monitor:
         self.temperature = 1.0 if calibrated or reference is None else reference.temperature
         self.history = History(label_memory)
         self.watch = Watch(None if reference is None else reference.accuracy)
+        self.may_wait = device.type == "cpu"
+        """Whether reading a value in the middle of a step is free."""
         self.last: Last | None = None
         self.seen = self.steps = self.assessed = self.space = self.width = self.alerts_raised = 0
         self.counts = dict.fromkeys(OUTCOMES, 0)
@@ -149,7 +151,7 @@ class Monitor:
         self.assessed = self.seen if ends_block else self.assessed
         self._waiting.append(Waiting(ids, rows, served.space, self.steps, ends_block))
         self.steps += 1
-        prompt = self.device.type == "cpu" or self.calibrates or self.on_alert or self.counts["accepted"]
+        prompt = self.may_wait or self.calibrates or self.on_alert or self.counts["accepted"]
         if ends_block and (prompt or len(self._waiting) >= DEVICE_BATCHES):
             self._settle()
         return self.last

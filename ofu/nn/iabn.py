@@ -1,7 +1,7 @@
 """NOTE's instance-aware BatchNorm (IABN) as a lasting part of a model.
 
-With reference statistics μ̄, v̄ (the batch's in training, else the running ones), a sample's own μ, v over its
-L positions, and soft shrinkage ψ, the layer normalises by
+With reference statistics μ̄, v̄ (the batch's in training, else the running ones), a sample's own μ, v over
+its L positions, and soft shrinkage ψ, the layer normalises by
 
     μ* = μ̄ + ψ(μ − μ̄; α √((v̄ + ε) / L)),    v* = v̄ + ψ(v − v̄; α (v̄ + ε) √(2 / (L − 1))).
 """
@@ -10,7 +10,7 @@ from torch import nn
 
 from ofu.errors import OfuError, check_number
 from ofu.nn.modes import batch_norms
-from ofu.nn.statistics import Rule, RuledForward
+from ofu.nn.statistics import ForwardWithRule, Rule
 
 ALPHA = 4.0
 
@@ -24,5 +24,5 @@ def convert_to_iabn(model: nn.Module, alpha: float = ALPHA) -> nn.Module:
     if not (layers := batch_norms(model)):
         raise OfuError("IABN takes the place of BatchNorm layers, and this model has none.")
     for layer in layers:
-        vars(layer)["forward"] = RuledForward(layer, Rule(alpha=alpha))
+        vars(layer)["forward"] = ForwardWithRule(layer, Rule(alpha=alpha))
     return model

@@ -10,10 +10,18 @@ from torch.optim import Optimizer
 from ofu.nn.network import Network
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """The same values as a plain tensor with no graph. A subclass would spread to all that it touches."""
+    if type(tensor) is Tensor:
+        return tensor.detach()
+    with torch._C.DisableTorchFunctionSubclass():
+        return Tensor.as_subclass(Tensor.detach(tensor), Tensor)
+
+
 def copied(value: Any, device: torch.device | None = None) -> Any:
     """Nested tensors and plain values, sharing no memory with the original. Tuples become lists."""
     if isinstance(value, Tensor):
-        return value.detach().to(device or value.device, copy=True)
+        return plain(value).to(device or value.device, copy=True)
     if isinstance(value, dict):
         return {key: copied(item, device) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -21,16 +29,23 @@ def copied(value: Any, device: torch.device | None = None) -> Any:
     return value
 
 
-def weights_of(model: nn.Module) -> dict[str, Tensor]:
+def weights_of(model: nn.Module, keep_vars: bool = False) -> dict[str, Tensor]:
     """The model's own tensors, without the other objects that a state dict may hold."""
-    return {n: t for n, t in model.state_dict().items() if isinstance(t, Tensor) and not t.is_quantized}
+    state = model.state_dict(keep_vars=keep_vars)
+    return {n: t for n, t in state.items() if isinstance(t, Tensor) and not t.is_quantized}
 
 
-def set_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
-    """Overwrite some of the model's tensors in place."""
-    own = weights_of(model) if weights else {}
-    for name, tensor in weights.items():
-        own[name].copy_(tensor)
+def equal(a: Any, b: Any) -> bool:
+    """Whether two results of `copied` hold the same values, on any devices. NaN equals NaN."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        if a is b or a.shape != b.shape or a.dtype != b.dtype:
+            return a is b
+        return bool(a.isclose(b.to(a.device), rtol=0, atol=0, equal_nan=True).all())
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(equal(a[key], b[key]) for key in a)
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(equal, a, b))
+    return type(a) is type(b) and bool(a == b)
 
 
 def pack(value: Any) -> Any:

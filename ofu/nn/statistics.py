@@ -1,8 +1,10 @@
 """Changing which statistics a model's BatchNorm layers normalise by, without replacing the layers."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -120,21 +122,34 @@ class _Intercept(TorchFunctionMode):
         return (self.rule.batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
 
 
+_active_rules: ContextVar[dict[nn.Module, Rule]] = ContextVar("normalisation rules")
+_EDITING = threading.Lock()
+
+
 @dataclass(eq=False)
-class RuledForward:
-    """A layer's `forward` under a rule. The class's own still runs, so a subclass keeps its activation."""
+class ForwardWithRule:
+    """A layer's `forward` under the rule that this thread has chosen for it, or else under its own `rule`.
+
+    The class's own `forward` still runs, so a subclass keeps its activation.
+    """
 
     layer: nn.Module
-    rule: Rule
+    rule: Rule | None
+    users: int = 0
+    """The blocks that are using it, if it is to be taken off after the last."""
+    replaced: Callable[..., Any] | None = None
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        with _Intercept(self.rule):
+        rule = _active_rules.get({}).get(self.layer, self.rule)
+        if rule is None and self.replaced is not None:
+            return self.replaced(*arguments, **keywords)
+        with nullcontext() if rule is None else _Intercept(rule):
             return type(self.layer).forward(self.layer, *arguments, **keywords)
 
 
 def own_rule(layer: nn.Module) -> Rule:
     forward = vars(layer).get("forward")
-    return forward.rule if isinstance(forward, RuledForward) else Rule()
+    return (forward.rule if isinstance(forward, ForwardWithRule) else None) or Rule()
 
 
 def rule_for(layer: nn.Module, rule: Rule) -> Rule:
@@ -144,15 +159,32 @@ def rule_for(layer: nn.Module, rule: Rule) -> Rule:
 
 
 @contextmanager
-def following(layers: Sequence[nn.Module], rule: Rule) -> Iterator[None]:
-    """Make BatchNorm layers follow `rule` for a block."""
-    before = [vars(layer).get("forward") for layer in layers]
-    try:
+def accepting_rules(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Prepare BatchNorm layers for `using_rule`, which then need not edit them. Blocks may overlap."""
+    with _EDITING:
         for layer in layers:
-            vars(layer)["forward"] = RuledForward(layer, rule_for(layer, rule))
+            if not isinstance(forward := vars(layer).get("forward"), ForwardWithRule):
+                forward = vars(layer)["forward"] = ForwardWithRule(layer, None, replaced=forward)
+            forward.users += 1
+    try:
         yield
     finally:
-        for layer, forward in zip(layers, before, strict=True):
-            vars(layer).pop("forward", None)
-            if forward is not None:
-                vars(layer)["forward"] = forward
+        with _EDITING:
+            for layer in layers:
+                forward = vars(layer)["forward"]
+                forward.users -= 1
+                if not forward.users and forward.rule is None:
+                    del vars(layer)["forward"]
+                    if forward.replaced is not None:
+                        vars(layer)["forward"] = forward.replaced
+
+
+@contextmanager
+def using_rule(layers: Sequence[nn.Module], rule: Rule) -> Iterator[None]:
+    """Make BatchNorm layers normalise by `rule` for a block, in this thread alone."""
+    token = _active_rules.set(_active_rules.get({}) | {layer: rule_for(layer, rule) for layer in layers})
+    try:
+        with accepting_rules(layers):
+            yield
+    finally:
+        _active_rules.reset(token)

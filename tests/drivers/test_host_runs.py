@@ -141,14 +141,17 @@ def test_signals_reach_the_logger_on_one_step_axis(tmp_path):
     assert float(rows[-1]["ofu/loss"]) == callbacks[0].signals["loss"]
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+class Undeclared(ofu.Adapter):
+    pass
+
+
 @pytest.mark.parametrize("stage", ["test", "predict"])
-def test_ddp_is_refused_before_the_first_batch(stage, devices):
+def test_a_method_that_cannot_be_pooled_is_refused_under_ddp_before_the_first_batch(stage):
     """This process plays rank 0 of a job that was launched from outside, and opens no process group."""
     host = Host()
     with mock.patch.dict(os.environ, LOCAL_RANK="0"), mock.patch.object(DDPStrategy, "setup_distributed"):
-        trainer = harness.trainer(*ofu.make_callbacks("tent"), strategy="ddp", devices=devices)
-        with pytest.raises(ofu.OfuError, match=r"DDP.*devices=1"):
+        trainer = harness.trainer(*ofu.make_callbacks([Undeclared()]), strategy="ddp", devices=2)
+        with pytest.raises(ofu.OfuError, match=r"DDP, since Undeclared.*devices=1"):
             getattr(trainer, stage)(host, loader(LABELLED))
     assert not host.tested
     assert harness.same_weights(host, Host())

@@ -160,10 +160,14 @@ def test_missing_validation_data_or_a_missing_class_is_named(case):
     with pytest.raises(ofu.OfuError, match="give val="):
         online(case, val=None)
     lacking = tuple(part[toys.VAL[1] != 2] for part in toys.VAL)
-    with pytest.raises(ofu.OfuError, match="no example of class 2"):
-        online(case, val=lacking)
-    with pytest.raises(ofu.OfuError, match="no example of class 'fox'"):
-        online(case, val=lacking, classes=["cat", "dog", "fox"])
+    with pytest.warns(ofu.OfuWarning, match="no example of class 'fox', which is left uncorrected"):
+        adapter = online(case, val=lacking, classes=["cat", "dog", "fox"])
+    x, y = toys.labelled(192, seed=3, prior=(0.4, 0.1, 0.5))
+    logits = feed(adapter, x.split(24))
+    assert logits.isfinite().all()
+    assert adapter.prior.sum() == pytest.approx(1)
+    adapted, frozen = ((z.argmax(1) == 2)[y == 2].float().mean() for z in (logits, toys.model()(x)))
+    assert adapted >= frozen - 0.15
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """`Online`'s state: resuming, refusing to resume, resetting, and staying the same size."""
 
 import copy
-import gc
 import itertools
 import pickle
 
@@ -13,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import harness
 import ofu
 import toys
-from harness import BATCHES, SIZE, Host, expected, feed, fresh, online
+from harness import BATCHES, SIZE, Host, expected, feed, fresh, online, tensor_bytes
 from ofu.seeding import seeded
 
 every_case = pytest.mark.parametrize("case", harness.CASES)
@@ -100,22 +99,6 @@ def test_a_save_that_fails_leaves_the_last_one_whole(tmp_path, monkeypatch):
         adapter.save(path)
     assert path.read_bytes() == before
     assert list(tmp_path.iterdir()) == [path]
-
-
-def tensor_bytes(root):
-    """The memory of every tensor that can be reached from `root`, and the number of objects on the way."""
-    seen, storages, waiting = {}, {}, [root]
-    while waiting:
-        item = waiting.pop()
-        if id(item) in seen or isinstance(item, type | str | int | float) or hasattr(item, "__globals__"):
-            continue
-        seen[id(item)] = item
-        if isinstance(item, torch.Tensor):
-            assert item.grad_fn is None, "a graph is being kept alive"
-            storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
-        elif not hasattr(item, "__spec__"):
-            waiting += gc.get_referents(item)
-    return sum(storages.values()), len(seen)
 
 
 def endless():

@@ -4,24 +4,29 @@ import copy
 import functools
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
+from ofu.drivers.factory import assemble
 from ofu.drivers.host.classifier import classifier_of
 from ofu.drivers.host.intercept import Interception
 from ofu.engine.adapter import Adapter
 from ofu.engine.engine import Engine
+from ofu.engine.method import Method
 from ofu.engine.precision import Precision
 from ofu.engine.saving import fits
 from ofu.errors import OfuError, check_number
 from ofu.inputs.examples import inputs_of
 from ofu.inputs.screening import ModelFailed
 from ofu.methods import DEFAULT, Choice, make_method
-from ofu.nn.network import is_compiled
-from ofu.nn.state import set_weights, weights_of
+from ofu.monitor import Last, Receipt
+from ofu.nn.network import device_of, is_compiled
+from ofu.nn.state import weights_of
 from ofu.options import defaults_of
 
 log = logging.getLogger(__name__)
@@ -33,8 +38,9 @@ class Adaptation(Callback):
 
     The host's own step runs unchanged, and gets the adapted logits from its classifier. `network` is that
     classifier, or its name in the host; by default the host, or its submodules if no `forward` takes images.
-    `inputs` gives the classifier's input for a batch, where ofu cannot see it. With `restore`, the host gets
-    its weights back after each run. Signals go to the Trainer's loggers every `log_every` batches.
+    `inputs` gives the classifier's input for a batch, where ofu cannot see it, and `ids` the names of its
+    images. With `restore`, the host gets its weights back after each run. Signals go to the Trainer's loggers
+    every `log_every` batches.
     """
 
     drives_adapters = True
@@ -44,6 +50,7 @@ class Adaptation(Callback):
         *,
         network: str | nn.Module | None = None,
         inputs: Callable[[Any], Tensor] = inputs_of,
+        ids: Callable[[Any], Any] | None = None,
         restore: bool = False,
         log_every: int = 10,
         **keywords: Any,
@@ -51,6 +58,10 @@ class Adaptation(Callback):
         check_number("log_every", log_every, 1, whole=True)
         if not callable(inputs):
             raise OfuError(f"inputs must be a function from a batch to its images, not {inputs!r}.")
+        if ids is not None and not callable(ids):
+            raise OfuError(f"ids must be a function from a batch to its images' ids, not {ids!r}.")
+        self.ids = ids
+        self._last: Last | None = None
         self.network, self.inputs, self.restore, self.log_every = network, inputs, restore, log_every
         self.method, self.shared = make_method([], keywords)
         self.engine: Engine | None = None
@@ -59,43 +70,73 @@ class Adaptation(Callback):
         self._from_checkpoint = self._running = False
         self._modes: list[tuple[nn.Module, bool]] = []
         self._step: Interception | None = None
+        self._distributed, self._joined = False, ExitStack()
 
     @property
     def prior(self) -> Tensor:
         """The current estimate of the label marginal."""
-        return self._started().prior.float().clone()
+        return self._started().prior.float()
 
     @property
     def signals(self) -> dict[str, float]:
         """What can be watched without labels."""
         return self._started().signals()
 
-    def export(self) -> nn.Module:
-        """A plain copy of the host's classifier that predicts as the method now does."""
+    @property
+    def last(self) -> Last | None:
+        """The `ids` of this rank's latest batch, and which of its images are `unfamiliar`."""
+        return self._last
+
+    def review(self, count: int) -> list[str | int]:
+        """Up to `count` ids of recent images that are worth labelling, as `Online.review`."""
+        with self._kept() as engine:
+            return engine.review(count)
+
+    def label(self, ids: Any, labels: Any) -> Receipt:
+        """Hand in late labels, as `Online.label`, during a run or after. Under DDP, do so on every rank."""
+        with self._kept() as engine:
+            return engine.label(ids, labels)
+
+    @contextmanager
+    def _kept(self) -> Iterator[Engine]:
+        """The next run starts from the saved state, so a change between runs must reach that."""
         engine = self._started()
-        if self._saved is None:
-            return engine.export()
-        if not fits(self._saved, weights_of(engine.model)):
+        yield engine
+        if self._saved is not None:
+            self._saved = self._saved | engine.estimates()
+
+    def export(self, path: str | Path | None = None) -> nn.Module:
+        """A plain copy of the host's classifier that predicts as the method now does, as `Online.export`."""
+        with self._as_adapted() as engine:
+            model = engine.export(path)
+        return model.to(device_of(engine.model))
+
+    @contextmanager
+    def _as_adapted(self) -> Iterator[Engine]:
+        """Since the run, the host may have got its weights back, and the Trainer has moved it to the CPU."""
+        engine, saved = self._started(), self._saved
+        if saved is None:
+            yield engine
+            return
+        if not fits(saved, weights_of(engine.model)):
             raise OfuError("Cannot export: the host has been given other weights since it was adapted.")
-        held = {name: t.clone() for name, t in weights_of(engine.model).items() if name in engine.initial}
-        try:
-            set_weights(engine.model, self._saved["weights"])
-            return engine.export()
-        finally:
-            set_weights(engine.model, held)
+        with engine.working(), engine.context.weights.as_at_source():
+            engine.context.weights.assign(saved["weights"])
+            yield engine
 
     def reset(self) -> None:
         """Give the host its weights back and start anew. It may be called between the batches of a run."""
         engine, saved = self.engine, self._saved
         if engine is not None and self._running:
             engine.reset()
+            self._last = None
             return
         if engine is not None and saved is not None and fits(saved, weights_of(engine.model)):
             engine.restore_weights()
         self._forget()
 
     def _forget(self, *_: Any, **__: Any) -> None:
-        self.engine = self._saved = None
+        self.engine = self._saved = self._last = None
 
     # Training makes a new source model, and a checkpoint brings its own state or none.
     on_fit_start = on_load_checkpoint = _forget
@@ -114,13 +155,24 @@ class Adaptation(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage not in STAGES:
             return
-        if trainer.world_size > 1 or hasattr(trainer.strategy, "parallel_devices"):
-            raise OfuError(
-                "ofu adapts on one device: DDP would split the stream among models that drift apart. "
-                'Test and predict with Trainer(devices=1, strategy="auto").'
-            )
+        if trainer.world_size > 1:
+            # By name, since pytorch_lightning has classes of its own.
+            kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+            if "DDPStrategy" not in kinds or "DeepSpeedStrategy" in kinds:
+                raise OfuError(
+                    f"ofu cannot adapt under {type(trainer.strategy).__name__}, as a rank needs the whole "
+                    'model. Test and predict with strategy="ddp", or with devices=1.'
+                )
+            self._method_in(trainer).check_pooling()
         # Lightning is about to call eval(), and undoes that only after a run that ends well.
         self._modes = [(module, module.training) for module in pl_module.modules()]
+
+    def _method_in(self, trainer: Trainer) -> Method:
+        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        adapters = [callback for callback in callbacks if isinstance(callback, Adapter)]
+        if self.method.adapters and not adapters:
+            raise OfuError("The Trainer needs the whole list that ofu.make_callbacks returns.")
+        return self.method if adapters == self.method.adapters else make_method(adapters, {})[0]
 
     def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model, setup, saved = classifier_of(pl_module, self.network), copy.copy(self.shared), self._saved
@@ -131,14 +183,10 @@ class Adaptation(Callback):
         if saved is not None and not self._from_checkpoint and not fits(saved, weights_of(model)):
             log.info("The host has other weights than in the last run, so adaptation starts anew.")
             saved = None
-        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        adapters = [callback for callback in callbacks if isinstance(callback, Adapter)]
-        if self.method.adapters and not adapters:
-            raise OfuError("The Trainer needs the whole list that ofu.make_callbacks returns.")
-        method = self.method if adapters == self.method.adapters else make_method(adapters, {})[0]
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self.engine = None
-        engine = Engine(model, method, setup, Precision(trainer.precision, pl_module.device, scaler))
+        self.engine, self._distributed = None, trainer.world_size > 1
+        precision = Precision(trainer.precision, pl_module.device, scaler)
+        engine = assemble(model, self._method_in(trainer), setup, precision)
         engine.compiled |= is_compiled(pl_module)
         if saved is not None:
             engine.load_state_dict(saved)
@@ -155,9 +203,11 @@ class Adaptation(Callback):
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         assert self.engine is not None
-        self._step = Interception(
-            self.engine, lambda: self.inputs(batch), dataloader_idx not in self._verified
-        )
+        if self._distributed:
+            self._joined.enter_context(self.engine.pool.joined())
+        ids = None if self.ids is None else self.ids(batch)
+        verify = dataloader_idx not in self._verified
+        self._step = Interception(self.engine, lambda: self.inputs(batch), ids, verify)
 
     def _after_batch(
         self,
@@ -176,8 +226,20 @@ class Adaptation(Callback):
             self._verified.add(dataloader_idx)
         if not engine.setup.update_first:
             engine.update(prediction)
+        self._joined.close()
+        engine.record(prediction, step.ids)
+        self._last = _rows_of(engine.last, step.own_rows)
         if engine.context.clock % self.log_every == 0:
             self._log(trainer, engine)
+
+    def _wait_for_other_ranks(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A rank that has run out of batches goes on taking its part in the steps of those that have not."""
+        engine = self.engine
+        if engine is None or not self._distributed:
+            return
+        with engine.working(), engine.pool.joined():
+            while (gathered := engine.pool.gather(None, None, engine.precision.device)) is not None:
+                engine.step(gathered.batch, gathered.ids)
 
     def _log(self, trainer: Trainer, engine: Engine) -> None:
         if trainer.loggers and engine.context.clock != self._logged:
@@ -189,6 +251,7 @@ class Adaptation(Callback):
     def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._step is not None:
             self._step.close()
+        self._joined.close()
         engine, running, self._step, self._running = self.engine, self._running, None, False
         if engine is None or not running or not engine.started:
             return
@@ -204,6 +267,7 @@ class Adaptation(Callback):
     on_test_start = on_predict_start = _start
     on_test_batch_start = on_predict_batch_start = _before_batch
     on_test_batch_end = on_predict_batch_end = _after_batch
+    on_test_epoch_end = on_predict_epoch_end = _wait_for_other_ranks
     on_test_end = on_predict_end = _finish
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -216,6 +280,12 @@ class Adaptation(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._modes = []
+
+
+def _rows_of(last: Last | None, rows: Tensor | slice) -> Last | None:
+    if last is None or isinstance(rows, slice):
+        return last
+    return Last([last.ids[row] for row in rows.tolist()], last.unfamiliar[rows])
 
 
 def marginal_signals(name: str, marginal: Tensor) -> dict[str, float]:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.loss import _Loss
 from torchmetrics import Metric, MetricCollection
 
-from ofu.errors import OfuError, check_choice
+from ofu.errors import check_choice
 
 log = logging.getLogger(__name__)
 NOT_LAYERS = (Metric, MetricCollection, _Loss)
@@ -20,17 +20,11 @@ NOT_LAYERS = (Metric, MetricCollection, _Loss)
 def classifier_of(host: nn.Module, network: str | nn.Module | None) -> nn.Module:
     """The module that maps images to logits: `network`, or else the host, or else the host's submodules."""
     if isinstance(network, nn.Module):
-        found = network
-    elif network is not None:
+        return network
+    if network is not None:
         check_choice("network", network, [name for name, _ in host.named_modules()])
-        found = host.get_submodule(network)
-    else:
-        found = host if _takes_images(host) else _submodules(host)
-    if any(parameter.is_inference() for parameter in found.parameters()):
-        raise OfuError(
-            "The model was made under torch.inference_mode(). Build or load it outside that block."
-        )
-    return found
+        return host.get_submodule(network)
+    return host if _takes_images(host) else _submodules(host)
 
 
 def _takes_images(host: nn.Module) -> bool:

@@ -26,6 +26,7 @@ class FeatureUpdate(Adapter):
     """
 
     alters_model = True
+    pooling = "split"
     stateful: tuple[str, ...] = ("objective", "optimiser", "gathered", "loss")
     FIT_STEPS, FIT_BATCH = 100, 64
 

@@ -3,6 +3,7 @@
 import logging
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ofu.engine.adapter import Adapter
@@ -38,6 +39,7 @@ class HeadRefit(Adapter):
     """
 
     alters_model = True
+    pooling = "split"
     L2, SHRINKAGE = 1e-4, 1e-3
 
     def __init__(self, refit: str = "fast", anchors: int | None = None) -> None:
@@ -50,6 +52,7 @@ class HeadRefit(Adapter):
     def start(self) -> None:
         context = self.context
         self.original = self._head()
+        context.network.check_head_writable()
         for part in self.needs:
             context.source.require(part, "The head refit")
         if not self.exact:
@@ -62,16 +65,20 @@ class HeadRefit(Adapter):
             self.targets = val.logits[self.anchors]
 
     def _head(self) -> Tensor:
-        layer = self.context.network.head
-        return torch.column_stack([p.detach().float() for p in (layer.weight, layer.bias) if p is not None])
+        network = self.context.network
+        return network.head_matrix()[:, : None if self._has_constant() else -1]
+
+    def _has_constant(self) -> bool:
+        network = self.context.network
+        return network.head.bias is not None or bool(network.readout.masked)
 
     def _design(self, features: Tensor) -> Tensor:
-        return features if self.context.network.head.bias is None else with_ones(features)
+        return with_ones(features) if self._has_constant() else features
 
     def refit(self, step: Step) -> None:
         if not step.notes.get(FEATURES_MOVED):
             return
-        context, layer = self.context, self.context.network.head
+        context = self.context
         train = context.embed("train") if self.exact else None
         val = context.embed("val", None if self.exact else self.anchors)
         if not val.features.isfinite().all():
@@ -82,9 +89,8 @@ class HeadRefit(Adapter):
             head = ridge_refit(design, self.targets, self.original, self.SHRINKAGE)
         else:
             head = logistic_refit(self._design(train.features), train.labels, self._head(), self.L2)
-        layer.weight.copy_(head[:, : layer.in_features])
-        if layer.bias is not None:
-            layer.bias.copy_(head[:, -1])
+        context.network.write_head(head if self._has_constant() else F.pad(head, (0, 1)))
+        logits = design @ self._head().T
         for adapter in context.adapters:
             if isinstance(adapter, LabelShift):
-                adapter.recalibrate(Embedded(val.features, design @ head.T, val.labels), train)
+                adapter.recalibrate(Embedded(val.features, logits, val.labels), train)

@@ -1,6 +1,5 @@
 """Feature updates with labels, guessed or true: the self-training study in appendix D.10 of OLS-OFU."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from ofu.methods.features.feature_update import FeatureUpdate
 from ofu.methods.label_shift.oracle import Oracle
 from ofu.nn.network import Network
 from ofu.nn.objectives import Objective
+from ofu.nn.sharing import sharing_copy
 
 UNUSED = -1
 """The label of an image that takes no part in the update."""
@@ -104,7 +104,7 @@ class SelfTraining(LabelledUpdate):
     def start(self) -> None:
         super().start()
         device = self.context.device
-        self.voters = [Network(copy.deepcopy(m).to(device).eval(), None) for m in self.ensemble]
+        self.voters = [Network(sharing_copy(m).to(device).eval(), None) for m in self.ensemble]
         if self.voters and self.context.source.has("val"):
             self._votes(next(self.context.batches("val", size=2))[0])
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ofu.errors import check_number
+from ofu.errors import OfuError, check_number
 from ofu.maths.estimator import Estimator, Evidence
 
 
@@ -37,6 +37,14 @@ class FTFWH(Estimator):
         self.register_buffer("estimates", source_prior.new_zeros(self.window, len(source_prior)))
         self.register_buffer("sizes", source_prior.new_zeros(self.window))
 
+    def set_extra_state(self, state: int) -> None:
+        """A state of format version 1 says nothing of its window, but for the size of its buffers."""
+        if len(self.sizes) != self.window:
+            raise OfuError(
+                f"Cannot resume: the saved window of FTFWH is {len(self.sizes)}, but now it is {self.window}."
+            )
+        super().set_extra_state(state)
+
     def update(self, evidence: Evidence) -> None:
         slot = self.steps % self.window
         self.estimates[slot] = evidence.estimate
@@ -69,6 +77,10 @@ class FLHFTL(Estimator):
         self.register_buffer("ages", source_prior.new_zeros(experts, 1))
         self.register_buffer("weights", source_prior.new_zeros(experts))
         self.weights[0] = 1
+
+    def assume(self, marginal: Tensor) -> None:
+        super().assume(marginal)
+        self.means[0] = marginal
 
     def update(self, evidence: Evidence) -> None:
         birth = self.steps + 2

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ofu.engine.records import ExportCheck, current_records
 from ofu.errors import check_number
 from ofu.maths.estimator import Estimator, Evidence
 
@@ -45,6 +46,22 @@ class _Filtered(NamedTuple):
     """(H, K): those shares, summed over the batch."""
 
 
+class _Peeked(NamedTuple):
+    """The work of `peek`, which the update of the same batch can use again."""
+
+    estimator: Estimator
+    probabilities: Tensor
+    steps: int
+    bank: _Filtered
+
+    def is_of(self, estimator: Estimator, probabilities: Tensor) -> bool:
+        return (
+            self.estimator is estimator
+            and self.probabilities is probabilities
+            and self.steps == estimator.steps
+        )
+
+
 class LikelihoodTracker(Estimator):
     """A bank of Dirichlet filters, each weighed by the likelihood Π_i Σ_k q_k f_k(x_i) / q0_k that it earns.
 
@@ -80,7 +97,6 @@ class LikelihoodTracker(Estimator):
         self.register_buffer("log_weights", source_prior.new_full((size,), -math.inf))
         self.register_buffer("history", source_prior * classes)
         self.log_weights[: len(table)] = table[:, 3]
-        self._peeked: tuple[Tensor, int, _Filtered] | None = None
 
     def _parameters_now(self) -> Tensor:
         uniform = torch.full_like(self.history, 1 / len(self.history))
@@ -103,10 +119,11 @@ class LikelihoodTracker(Estimator):
 
     def peek(self, probabilities: Tensor) -> Tensor | None:
         """For each image, the marginal given the past and the other images of the batch."""
-        if self.predict_first or len(probabilities) == 1:
+        check = current_records().get(ExportCheck)
+        if self.predict_first or len(probabilities) == 1 or check is not None:
             return None
         bank = self._filter(probabilities)
-        self._peeked = probabilities, self.steps, bank
+        current_records().put(_Peeked(self, probabilities, self.steps, bank))
         after = bank.before + bank.gained
         weights = bank.log_weights.exp() / (after.sum(1) - 1)
         own = bank.ratios * ((bank.scales * weights[:, None]).T @ bank.basis)
@@ -114,9 +131,8 @@ class LikelihoodTracker(Estimator):
 
     def update(self, evidence: Evidence) -> None:
         probabilities, size = evidence.probabilities, len(evidence.probabilities)
-        peeked, self._peeked = self._peeked, None
-        known = peeked is not None and peeked[0] is probabilities and peeked[1] == self.steps
-        bank = peeked[2] if peeked is not None and known else self._filter(probabilities)
+        peeked = current_records().get(_Peeked)
+        bank = peeked.bank if peeked and peeked.is_of(self, probabilities) else self._filter(probabilities)
         memory = max(self.HISTORY_IMAGES, 20 * len(self.history))
         self.history = self.history.lerp(self.source_prior * len(self.history), -math.expm1(-size / memory))
         self.history += bank.log_weights.exp() @ bank.gained

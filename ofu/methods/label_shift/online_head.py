@@ -1,15 +1,16 @@
 """UOGD and ATLAS: online gradient descent on the head, with source features reweighted by BBSE."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ofu.engine.step import Step
-from ofu.errors import check_choice, check_number
+from ofu.errors import OfuError, check_choice, check_number
 from ofu.inputs.source import Embedded
 from ofu.maths.heads import HeadLearners, gradient_bound, with_ones
-from ofu.methods.label_shift.posterior import LabelShift, write_head
+from ofu.methods.label_shift.posterior import LabelShift
 from ofu.nn.network import Network
 
 
@@ -40,17 +41,17 @@ class UOGD(LabelShift):
         self.lr, self.fit_on, self.examples, self.needs = lr, fit_on, examples, ("val", fit_on)
 
     def start(self) -> None:
-        layer = self.context.network.head
+        matrix = self.context.network.head_matrix()
         super().start()
         self._cache(self.context.held_out(self.fit_on))
-        bias = layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
-        head = torch.column_stack(self.calibration.fold(layer.weight.float(), bias.float()))
+        head = torch.column_stack(self.calibration.fold(matrix[:, :-1], matrix[:, -1]))
         if self.context.setup.prior is None:
             # The model's own biases tell of its training mix; val's may not.
             head[:, -1] -= self.calibration.bias
-        radius = 2 * head.norm().clamp_min(1e-6)
+        radius = 2 * head[~self.context.masked].norm().clamp_min(1e-6)
         rate = radius / (gradient_bound(head, self.features, self.labels) * math.sqrt(self.context.horizon))
         self.learners = HeadLearners(head, self._rates(rate), radius, self.context.horizon)
+        self.fixed = self.context.missing if self.context.missing.any() else None
 
     def _rates(self, standard: Tensor) -> Tensor:
         return standard[None] if self.lr is None else standard.new_tensor([self.lr])
@@ -75,11 +76,15 @@ class UOGD(LabelShift):
         )
         # A negative weight would make the risk non-convex.
         weights = self.evidence(step).estimate.clamp_min(0).float() / (self.shares * len(labels))
-        self.learners.update(features, labels, weights[labels])
+        self.learners.update(features, labels, weights[labels], self.fixed)
 
     def export(self, network: Network) -> None:
-        head = self.learners.mixture()
-        write_head(network, head[:, :-1], head[:, -1])
+        if network.head.bias is None:
+            raise OfuError("Cannot export: the learnt head has a bias, and the model's head has none.")
+        network.write_head(self.learners.mixture())
+
+    def carry_over(self, state: dict[str, Any]) -> list[str]:
+        return [f"the heads that {type(self).__name__} had learnt, which hold its class mix"]
 
 
 class ATLAS(UOGD):

@@ -2,19 +2,17 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ofu.engine.adapter import Adapter
 from ofu.engine.step import Step
-from ofu.errors import OfuError, check_choice
+from ofu.errors import check_choice
 from ofu.inputs.source import Embedded
 from ofu.limits import MAX_CONFUSION_CLASSES, check_limit
 from ofu.maths import bbse, simplex
 from ofu.maths.calibration import KINDS, Calibration, calibrate
 from ofu.maths.estimator import Evidence
 from ofu.methods.label_shift.twins import twins_in, warn_of
-from ofu.nn.network import Network
 
 
 class LabelShift(Adapter):
@@ -26,6 +24,7 @@ class LabelShift(Adapter):
 
     needs: tuple[str, ...] = ("val",)
     stateful: tuple[str, ...] = ("calibration", "inverse")
+    pooling = "split"
     uses_confusion = True
 
     def __init__(self, calibration: str = "bias", evidence: str = "soft", clip: bool = False) -> None:
@@ -70,12 +69,3 @@ class LabelShift(Adapter):
         if self.inverse is not None:
             estimate = self.inverse(estimate)
         return Evidence(probabilities, simplex.clip(estimate) if self.clip else estimate)
-
-
-def write_head(network: Network, weight: Tensor, bias: Tensor) -> None:
-    """Store an adapted head in an exported network."""
-    if network.head.bias is None:
-        raise OfuError("Cannot export: the reweighting goes into the head's bias, and this head has none.")
-    with torch.no_grad():
-        network.head.weight.copy_(weight)
-        network.head.bias.copy_(bias)

@@ -1,16 +1,20 @@
 """Reweighting the posterior by an estimate of the label marginal."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from ofu.engine.records import ExportCheck
 from ofu.engine.step import Step
 from ofu.errors import OfuError, check_number
 from ofu.inputs.source import Embedded, balanced
 from ofu.maths.estimator import Estimator
 from ofu.maths.simplex import project, safe_log
-from ofu.methods.label_shift.posterior import LabelShift, write_head
+from ofu.methods.label_shift.posterior import LabelShift
 from ofu.methods.label_shift.rogd import ROGD
 from ofu.nn.network import Network
+from ofu.nn.state import copied
 
 
 class Reweight(LabelShift):
@@ -60,10 +64,10 @@ class Reweight(LabelShift):
         return torch.lerp(marginal.double(), self.context.source_prior, self.floor)
 
     def _log_ratio(self, marginal: Tensor) -> Tensor:
-        return safe_log(marginal / self.context.source_prior).float()
+        return safe_log(marginal / self.context.source_prior).float().masked_fill(self.context.missing, 0)
 
     def refine(self, step: Step) -> Tensor:
-        peeks = type(self.estimator).peek is not Estimator.peek
+        peeks = self.estimator.peeks and not step.records.get(ExportCheck)
         informed = self.estimator.peek(self.posterior(step.raw)) if peeks else None
         marginal = self.marginal if informed is None else self._floored(informed)
         return self.calibration(step.logits) + self._log_ratio(marginal)
@@ -77,8 +81,22 @@ class Reweight(LabelShift):
         return self.marginal
 
     def export(self, network: Network) -> None:
-        head = network.head
-        weight, bias = self.calibration.fold(
-            head.weight, head.weight.new_zeros(()) if head.bias is None else head.bias
+        network.rescore(
+            1 / self.calibration.temperature, self.calibration.bias + self._log_ratio(self.marginal)
         )
-        write_head(network, weight, bias + self._log_ratio(self.marginal))
+
+    def carry_over(self, state: dict[str, Any]) -> list[str]:
+        """The class mix is the stream's, whichever model looks at it. The calibration is the new model's."""
+        whole = self.estimator.carry_over(copied(state["estimator"], self.context.device))
+        if whole:
+            self.marginal = self._floored(project(self.estimator.marginal))
+        else:
+            self.assume_prior(state["marginal"].to(self.marginal))
+        return [
+            "the old calibration",
+            *([] if whole else ["the estimator's history, since its options differ"]),
+        ]
+
+    def assume_prior(self, marginal: Tensor) -> None:
+        self.estimator.assume(marginal.clone())
+        self.marginal = self._floored(marginal)

@@ -48,6 +48,7 @@ class ROGD(Estimator):
     """
 
     uses_examples = True
+    of_the_model = ("ratios", "labels", "counts")
     ratios: Tensor
     labels: Tensor
     counts: Tensor

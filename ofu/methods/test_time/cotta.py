@@ -61,7 +61,7 @@ class CoTTA(Descent):
         context, rule = self.context, method_rule(self.context)
         self.teacher = context.network.copy()
         self.teach = Ruled(context, self.teacher, rule)
-        self.anchor = Ruled(context, context.network.copy(), rule)
+        self.anchor = Ruled(context, context.source_network(), rule)
         self.averages = list(self.choose(self.teacher.model).values())
         self.origins = list(self.choose(self.anchor.network.model).values())
         self.threshold = default_confidence(context.classes) if self.confidence is None else self.confidence

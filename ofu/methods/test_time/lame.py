@@ -12,6 +12,8 @@ from ofu.nn.network import Network
 class LAME(Adapter):
     """Outputs the Laplacian assignments Z from the prediction so far and the features. It has no state."""
 
+    pooling = "split"
+
     def __init__(self, laplacian: Laplacian | None = None) -> None:
         self.laplacian = laplacian or Laplacian()
 

@@ -1,6 +1,7 @@
 """The choice of normalisation statistics, which the test-time methods share."""
 
 import logging
+from contextlib import ExitStack
 
 from torch import Tensor, nn
 
@@ -11,7 +12,7 @@ from ofu.errors import OfuError, check_choice, check_number
 from ofu.nn.iabn import ALPHA
 from ofu.nn.modes import batch_norms
 from ofu.nn.network import Forward, Network, Output
-from ofu.nn.statistics import Rule, following, own_rule, rule_for
+from ofu.nn.statistics import Rule, accepting_rules, own_rule, rule_for, using_rule
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,12 @@ class NormStatistics(Adapter):
     a model without BatchNorm is let through as it is.
     """
 
+    changes_weights = False
+
     def __init__(self, norm: str = "batch", alpha: float = ALPHA, required: bool = True) -> None:
         self.rule, self.norm, self.required = named_rule(norm, alpha), norm, required
         self.alters_model = norm != "frozen"
+        self.pooling = "split" if norm == "frozen" else "repeat"
 
     def check(self, model: nn.Module) -> None:
         if self.required and self.alters_model and not batch_norms(model):
@@ -44,8 +48,11 @@ class NormStatistics(Adapter):
     def start(self) -> None:
         self.layers = batch_norms(self.context.network.model) if self.alters_model else []
 
+    def install(self, undo: ExitStack) -> None:
+        undo.enter_context(accepting_rules(self.layers))
+
     def forward(self, x: Tensor, proceed: Forward) -> Output:
-        with following(self.layers, self.rule):
+        with using_rule(self.layers, self.rule):
             return proceed(x)
 
     def observe(self, step: Step) -> None:
@@ -81,5 +88,5 @@ class Ruled:
         self.layers = batch_norms(network.model)
 
     def __call__(self, x: Tensor) -> Output:
-        with following(self.layers, self.rule):
+        with using_rule(self.layers, self.rule):
             return self.context.run(x, self.network)

@@ -1,6 +1,6 @@
 """ODS: a tracker of the label marginal, and the two parts that use its estimate."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,7 @@ class DistributionTracker(Adapter):
     """
 
     stateful = ("marginal",)
+    pooling = "split"
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class DistributionTracker(Adapter):
         self.momentum, self.floor, self.teacher = momentum, floor, teacher
 
     def start(self) -> None:
-        self.source = Ruled(self.context, self.context.network.copy(), self.rule)
+        self.source = Ruled(self.context, self.context.source_network(), self.rule)
         self.marginal = self.context.source_prior.clone()
 
     def refine(self, step: Step) -> Tensor:
@@ -74,12 +75,18 @@ class DistributionTracker(Adapter):
     def prior(self) -> Tensor:
         return self.marginal
 
+    def carry_over(self, state: dict[str, Any]) -> list[str]:
+        self.load_state(state)
+        return []
+
     def export(self, network: Network) -> None:
-        if not self.teacher and self.context.find(CoTTA):
+        if not self.teacher and self.context.find(CoTTA) is not None:
             raise OfuError("Cannot export: with ods_teacher=false the student predicts, not CoTTA's teacher.")
 
 
 class _AfterTracker(Adapter):
+    pooling = "split"
+
     def start(self) -> None:
         earlier = self.context.adapters[: self.context.adapters.index(self)]
         if not any(isinstance(adapter, DistributionTracker) for adapter in earlier):

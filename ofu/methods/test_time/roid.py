@@ -98,6 +98,8 @@ class BatchPrior(Adapter):
             but its softmax is no useful probability. "add" is Bayes' rule: it adds ln r. "none" does nothing.
     """
 
+    pooling = "split"
+
     def __init__(self, correction: str = "multiply") -> None:
         check_choice("correction", correction, ("multiply", "add", "none"))
         self.correction = correction

@@ -35,7 +35,8 @@ class T3A(Adapter):
     """Replaces the last layer by class prototypes, without any gradient. Its scores are not calibrated.
 
     From Iwasawa and Matsuo, [Test-Time Classifier Adjustment Module for Model-Agnostic Domain
-    Generalization](https://proceedings.neurips.cc/paper/2021/hash/1415fe9fea0fa1e45dddcff5682239a0-Abstract.html).
+    Generalization](https://proceedings.neurips.cc/paper/2021/hash/1415fe9fea0fa1e45dddcff5682239a0-Abstract.h
+    tml).
 
     Args:
         supports: How many features each class's prototype is made from.
@@ -47,17 +48,22 @@ class T3A(Adapter):
     """
 
     stateful = ("kept",)
+    pooling = "split"
 
     def __init__(self, supports: int = 100) -> None:
         check_number("supports", supports, 1, whole=True)
         self.supports = supports
 
     def start(self) -> None:
-        head = self.context.network.head
-        rows = head.weight.detach()
+        matrix = self.context.network.head_matrix()
+        if (
+            self.context.network.readout.binary
+        ):  # The scores (0, z) say the same as (−z/2, z/2), which have rows.
+            matrix = matrix - matrix.mean(0)
+        rows, bias = matrix[:, :-1], matrix[:, -1]
         # Each row supports its own class, whatever the layer would call it, so that no class starts empty.
         labels = torch.arange(len(rows), device=rows.device)
-        self.kept = Supports(F.normalize(rows.float()), labels, entropy(head(rows).float()))
+        self.kept = Supports(F.normalize(rows), labels, entropy(F.linear(rows, rows, bias)))
 
     def refine(self, step: Step) -> Tensor:
         features, logits = step.features.detach(), step.logits

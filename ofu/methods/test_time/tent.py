@@ -36,6 +36,7 @@ class Descent(Adapter):
     """Gradient descent on some of a network's parameters."""
 
     alters_model = True
+    pooling = "split"
     stateful: tuple[str, ...] = ("optimiser", "loss")
     algorithm = "adam"
     """One of `OPTIMISERS`. SGD has momentum 0.9."""
@@ -52,6 +53,10 @@ class Descent(Adapter):
     def learner(self) -> Network:
         """The network that is trained: by default, the one that predicts."""
         return self.context.network
+
+    def changed_weights(self, model: nn.Module) -> list[str]:
+        """Running statistics too, which some methods move."""
+        return [*self.choose(model), *(name for name, _ in model.named_buffers())]
 
     def start(self) -> None:
         model = self.learner().model

@@ -16,7 +16,7 @@ from ofu.methods.test_time.moving_statistics import ClassBalanced, pooled, store
 from ofu.methods.test_time.tent import Tent, cross_entropy
 from ofu.nn.modes import batch_norms
 from ofu.nn.network import Network
-from ofu.nn.statistics import following
+from ofu.nn.statistics import using_rule
 
 PUBLISHED = {"momentum": (0.01, 0.05, 0.5), "sharing": (0.0, 0.1, 0.5), "margin": (0.05, 0.2, 0.4)}
 """The authors' settings for 10, 100 and 1,000 classes."""
@@ -89,7 +89,7 @@ class TRIBE(Tent):
         with ExitStack() as stack:
             for layer, statistics in zip(batch_norms(network.model), self.statistics[role], strict=True):
                 rule = ClassBalanced(momentum=momentum, sharing=sharing, statistics=statistics, labels=labels)
-                stack.enter_context(following([layer], rule))
+                stack.enter_context(using_rule([layer], rule))
             return self.context.run(x, network).logits
 
     def learn(self, step: Step) -> None:

@@ -17,7 +17,7 @@ from ofu import OfuError
 from ofu.maths.reservoir import admit
 from ofu.methods.test_time.laplacian import Laplacian
 from ofu.nn.iabn import convert_to_iabn
-from ofu.nn.statistics import Rule, following
+from ofu.nn.statistics import Rule, using_rule
 from ofu.nn.views import teacher_view
 from ofu.seeding import generator
 
@@ -132,7 +132,7 @@ def test_a_rule_keeps_a_subclass_s_activation_and_ends_with_its_block():
 
     x, layer = random(4, 3, 5, 5) + 1, Rectified(3).double().eval()
     before = layer(x)
-    with following([layer], Rule(batch=True)):
+    with using_rule([layer], Rule(batch=True)):
         assert_close(layer(x), F.batch_norm(x, None, None, training=True).relu())
     assert torch.equal(layer(x), before)
 
