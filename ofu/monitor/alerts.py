@@ -50,10 +50,10 @@ class Watch:
             return f"{junk} of the last {images} images are blank, static or not finite. Check their source."
         return None
 
-    def adapting_hurts(self, loss: Reading) -> str | None:
-        """`loss` is the frozen model's accuracy less the adapted model's."""
+    def adapting_hurts(self, gain: Reading) -> str | None:
+        """`gain` is the adapted model's accuracy less the frozen model's."""
         before = self.hurting
-        self.hurting = loss.value > 0 if before else loss.value - loss.margin > HARM
+        self.hurting = gain.value < gain.margin if before else gain.value + gain.margin < -HARM
         if self.hurting and not before:
-            return f"Adapting seems to hurt: the frozen model is about {100 * loss.value:.0f} points better."
+            return f"Adapting seems to hurt: the frozen model is about {-100 * gain.value:.0f} points better."
         return None

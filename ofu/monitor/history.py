@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ofu.monitor.ids import Id, key_of
-from ofu.monitor.memory import NONE, RECENT, WINDOW, Ring, Rows, take
+from ofu.monitor.memory import NONE, RECENT, Ring, Rows, directions, take, unpack
 from ofu.monitor.records import Lesson, Receipt
-from ofu.monitor.review import Queue, draw
+from ofu.monitor.review import EXAMPLES, POOL, Queue, draw
+from ofu.seeding import generator
 
-TEACHING = ("features", "top", "classes", "space")
+RECENT_ONLY = ("features", "size", "top", "classes", "taught_top", "margin", "space")
 """The columns that are kept for the recent images alone."""
 
 
@@ -33,7 +34,8 @@ class History:
         """Every image before this one had its running number as its id."""
         self.first = 0
         """Nothing is known of the images before this one."""
-        self.reviews = 0
+        self.reviews = self.reviewed_to = 0
+        self._scored: Tensor | None = None
 
     @property
     def end(self) -> int:
@@ -51,20 +53,23 @@ class History:
         blank = {
             "label": torch.full((count,), NONE, dtype=torch.int16),
             "reviewed": torch.zeros(count, dtype=torch.bool),
+            "priority": torch.ones(count),
         }
         self.keys.append(count, {"key": torch.tensor(keys)})
-        self.ledger.append(count, {name: rows[name] for name in rows if name not in TEACHING} | blank)
-        self.recent.append(count, {name: rows[name] for name in rows if name in TEACHING})
+        self.ledger.append(count, {name: rows[name] for name in rows if name not in RECENT_ONLY} | blank)
+        self.recent.append(count, {name: rows[name] for name in rows if name in RECENT_ONLY})
         self.recent_ids.extend(ids)
+        self._scored = None
 
-    def scored(self) -> tuple[Tensor, Tensor]:
-        """The positions of the latest `WINDOW` images that are not junk, and of those before them."""
-        positions = self.ledger.where("scored")
-        return positions[-WINDOW:], positions[:-WINDOW]
+    def scored(self) -> Tensor:
+        """The positions of the remembered images that are not junk."""
+        if self._scored is None:
+            self._scored = self.ledger.where("scored")
+        return self._scored
 
     def with_features(self, space: int | None = None) -> Tensor:
         """The positions of the recent images that are not junk, and are of this feature space."""
-        positions = self.ledger.where("scored")
+        positions = self.scored()[-RECENT:]
         positions = positions[positions >= self.recent.start]
         if space is None or not len(positions):
             return positions
@@ -83,29 +88,42 @@ class History:
             found[key] = int(self.queue.rows["position"][queued[key]])
         return [found.get(key, key if 0 <= key < self.counted else NONE) for key in keys]
 
-    def review(self, count: int, generator: torch.Generator) -> list[Id]:
-        positions = self.with_features()
-        positions = positions[positions >= self.oldest]
-        if not count or not len(positions):
+    def review(self, count: int, seed: int, space: int) -> list[Id]:
+        """Draw images for labelling, and keep their features until the labels come."""
+        positions = self._reviewable()
+        positions = positions[-max(POOL, 4 * count, int((positions >= self.reviewed_to).sum())) :]
+        if not (count := min(count, len(positions))):
             return []
-        rows, keys = self.ledger.read(positions), self.keys.read(positions)["key"].tolist()
-        # An id that was used twice names its later image, and is not given again.
-        open_ = ~rows["reviewed"] & (rows["label"] == NONE) & (torch.tensor(self.find(keys)) == positions)
-        given = self.keys.read(self.ledger.where("reviewed"))["key"].tolist()
-        open_ &= ~_among(torch.tensor(keys), [*given, *self.queue.places("key")])
-        chosen = positions[open_][draw(rows["priority"][open_], count, generator)]
-        if not len(chosen):
-            return []
-        self.ledger.write(chosen, {"reviewed": torch.ones(len(chosen), dtype=torch.bool)})
-        ids = self._enqueue(chosen)
+        rows = self.recent.read(positions, "features", "size", "margin")
+        features, queued = unpack(rows), self.queue.examples(space, labelled=False)
+        known = unpack(take(queued, slice(-EXAMPLES, None))) if queued else features[:0]
+        units, known = (directions(part, features.mean(0)) for part in (features, known))
+        chosen, priorities = draw(
+            rows["margin"], units, known, count, generator(seed, "review", self.reviews)
+        )
+        self.ledger.write(positions, {"priority": priorities})
+        self.ledger.write(positions[chosen], {"reviewed": torch.ones(count, dtype=torch.bool)})
+        ids = self._enqueue(positions[chosen])
         self.queue.trim(self.oldest)
-        self.reviews += 1
+        self.reviews, self.reviewed_to = self.reviews + 1, self.end
         return ids
 
+    def _reviewable(self) -> Tensor:
+        """The recent images with no label whose id has not been given. An id names its latest image."""
+        positions = self.with_features()
+        positions = positions[positions >= self.oldest]
+        if not len(positions):
+            return positions
+        keys = self.keys.read(positions)["key"].tolist()
+        given = self.keys.read(self.ledger.where("reviewed"))["key"].tolist() + list(self.queue.places("key"))
+        fresh = (torch.tensor(self.find(keys)) == positions) & ~_among(torch.tensor(keys), given)
+        return positions[fresh & (self.ledger.read(positions, "label")["label"] == NONE)]
+
     def _enqueue(self, positions: Tensor) -> list[Id]:
-        rows = self.recent.read(positions) | self.keys.read(positions) | {"position": positions}
+        rows = self.recent.read(positions, "features", "size", "top", "classes", "space")
+        rows |= self.ledger.read(positions, "label", "prediction", "confidence", "priority")
         ids = [self.recent_ids[position - self.end] for position in positions.tolist()]
-        self.queue.add(rows | self.ledger.read(positions, "label", "prediction", "confidence"), ids)
+        self.queue.add(rows | self.keys.read(positions) | {"position": positions}, ids)
         return ids
 
     def lookup(self, positions: list[int], name: str) -> list[Any]:
@@ -160,13 +178,16 @@ class History:
 
     def state(self) -> dict[str, Any]:
         parts = {name: getattr(self, name).state() for name in ("ledger", "keys", "recent", "queue")}
-        return parts | {"ids": list(self.recent_ids), "counts": [self.counted, self.first, self.reviews]}
+        return parts | {
+            "ids": list(self.recent_ids),
+            "counts": [self.counted, self.first, self.reviews, self.reviewed_to],
+        }
 
     def load_state(self, state: dict[str, Any]) -> None:
         for name in ("ledger", "keys", "recent", "queue"):
             getattr(self, name).load_state(state[name])
-        self.recent_ids = deque(state["ids"], RECENT)
-        self.counted, self.first, self.reviews = state["counts"]
+        self.recent_ids, self._scored = deque(state["ids"], RECENT), None
+        self.counted, self.first, self.reviews, self.reviewed_to = state["counts"]
         if (held := len(state["ledger"]["columns"].get("label", ()))) < self.ledger.capacity:
             self.first = max(self.first, self.end - held)
 

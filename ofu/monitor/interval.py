@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ofu.monitor.memory import NONE, Rows, take
+from ofu.monitor.memory import NONE, Rows
 
 SHIFTS = torch.linspace(-1.9, 1.9, 77).mul(1.5).sinh()
 """The shifts considered, which are close together near zero."""
@@ -19,6 +19,7 @@ CELLS = torch.gradient(SHIFTS)[0]
 Z90 = 1.645
 DRIFT = 0.3
 """How far the shift is expected to move, from older labels to the window."""
+HEDGE = 0.3
 OLDER_LABELS = 500
 LEVELS = torch.linspace(-6, 6, 49)
 """Images are grouped by their log-odds, so that the work does not grow with their number."""
@@ -38,13 +39,14 @@ class Estimate(NamedTuple):
 def accuracy(window: Rows, older: Rows, uncertainty: float) -> Estimate:
     """The share of `window` that was predicted rightly.
 
-    Both tables have the columns `chance`, `prediction`, `label`, `priority` and `reviewed`. `older` holds the
-    images before the window. `uncertainty` is the scale of the shift before any label is seen.
+    Both tables have the columns `chance`, `prediction`, `label`, `priority` and `reviewed`. `older` is empty,
+    or holds images from before the window, some of them labelled. `uncertainty` is the scale of the shift
+    before any label is seen.
     """
+    window, older = _hedged(window), _hedged(older)
     belief = _normalised(CELLS * (1 + (SHIFTS / uncertainty) ** 2 / 4) ** -2.5)  # Student's t.
-    if older and (older["label"] != NONE).any():
-        first = int((older["label"] != NONE).nonzero()[-OLDER_LABELS:][0])
-        earlier = BLUR @ _updated(belief, take(older, slice(first, None)), known=True)
+    if older:
+        earlier = BLUR @ _updated(belief, older, known=True)
         belief = 0.3 * belief + 0.7 * earlier  # The stream may have changed since.
     labelled = window["label"] != NONE
     if labelled.any() and not labelled.all():
@@ -82,6 +84,11 @@ def inclusion(rows: Rows) -> Tensor:
         missed = (-t * priority).exp()
     offered = (int(labelled.sum()) - asked) / max(1, len(labelled) - asked)
     return (1 - (1 - offered) * missed).clamp(1e-6, 1)
+
+
+def _hedged(rows: Rows) -> Rows:
+    """Chances moved part of the way to their mean, since the surest predictions are sometimes wrong too."""
+    return rows | {"chance": rows["chance"].lerp(rows["chance"].mean(), HEDGE)} if rows else rows
 
 
 def _updated(belief: Tensor, rows: Rows, known: bool) -> Tensor:

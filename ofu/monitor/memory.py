@@ -94,9 +94,19 @@ def signs_for(width: int) -> Tensor | None:
     return None if width <= WIDTH else torch.randint(2, (width,), generator=generator("fold")) * 2.0 - 1
 
 
+def pack(features: Tensor) -> Rows:
+    """Features in one byte a value, with a scale for each row."""
+    size = features.abs().amax(1, keepdim=True).clamp_min(1e-20) / 127
+    return {"features": (features / size).round().char(), "size": size}
+
+
+def unpack(rows: Rows) -> Tensor:
+    return rows["features"] * rows["size"]
+
+
 def directions(features: Tensor, centre: Tensor) -> Tensor:
     """Unit vectors from `centre`, whose inner products say how alike two images are."""
-    return F.normalize(features.float() - centre, dim=1)
+    return F.normalize(features - centre, dim=1)
 
 
 def shorten(logits: Tensor) -> Rows:

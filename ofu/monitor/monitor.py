@@ -1,26 +1,30 @@
 """One stream's monitor."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ofu.errors import OfuError, check_number
 from ofu.inputs.junk import junk_rows
-from ofu.monitor import interval, memory, review, teaching, unfamiliar
+from ofu.maths.simplex import clip
+from ofu.monitor import label_free, memory, readings, teaching, unfamiliar
 from ofu.monitor.alerts import Reading, Watch
+from ofu.monitor.filing import Waiting, filed
 from ofu.monitor.history import History
 from ofu.monitor.ids import Id, check_ids, class_numbers, key_of
-from ofu.monitor.memory import NONE, WINDOW, Rows
+from ofu.monitor.interval import Estimate
+from ofu.monitor.memory import WINDOW, Rows
+from ofu.monitor.readings import LATEST
 from ofu.monitor.records import OUTCOMES, Alert, Last, Receipt, Served
 from ofu.monitor.reference import Reference
 from ofu.monitor.teaching import Correction
 from ofu.nn.state import copied
-from ofu.seeding import generator
 
 log = logging.getLogger("ofu.monitor")
 
@@ -34,24 +38,15 @@ SIGNALS = (
 VERSION = 1
 BLOCK = 128
 """The stream is assessed after the batch that completes this many images, and more often at its start."""
-LATEST = 256
-"""Alerts look at this many images."""
-FROZEN_EVERY = 40
+FROZEN_EVERY = 36
 """The frozen model is asked about one batch in this many."""
 DEVICE_BATCHES = 64
 """Batches that may wait on a GPU for their turn to be copied to the CPU."""
 CPU = torch.device("cpu")
-SCORING = ("chance", "prediction", "label", "priority", "reviewed")
-
-
-class Waiting(NamedTuple):
-    """A batch that has been answered, and is not in the history yet."""
-
-    ids: list[Id]
-    rows: Rows
-    space: int
-    step: int
-    ends_block: bool
+SAVED = (
+    *("seen", "steps", "assessed", "frozen_step", "space", "width", "alerts_raised", "counts"),
+    *("scale", "overconfidence", "uncertainty", "taught", "taught_space", "taught_at", "mix_error"),
+)
 
 
 class Monitor:
@@ -99,13 +94,14 @@ class Monitor:
         """Whether reading a value in the middle of a step is free."""
         self.last: Last | None = None
         self.seen = self.steps = self.assessed = self.space = self.width = self.alerts_raised = 0
+        self.frozen_step = -1
         self.counts = dict.fromkeys(OUTCOMES, 0)
-        self.scale, self.offset = 1.0, 0.0
-        self.uncertainty = 3.0 if reference is None else 0.4
+        self.scale, self.overconfidence, self.uncertainty = 1.0, 0.0, 0.6 if reference else 2.0
         self.taught: Rows = {}
-        self.taught_space = 0
+        self.taught_space = self.taught_at = 0
+        self.mix_error: Tensor | None = None
         self._alerts: deque[Alert] = deque(maxlen=100)
-        self._strengths = torch.zeros(0, device=device)
+        self._likenesses = torch.ones(8, device=device)
         self._waiting: deque[Waiting] = deque()
         self._corrections: dict[int, Correction | None] = {}
         self._signs: Tensor | None = None
@@ -126,26 +122,22 @@ class Monitor:
 
     def wants_frozen(self) -> bool:
         """Whether the next batch is one on which to run the frozen model too."""
-        return self.steps % FROZEN_EVERY == 0 or self.steps == 8
+        return self.steps == 0 or self.steps % FROZEN_EVERY == 12
 
     def record(self, served: Served, ids: list[Id] | None = None) -> Last:
         """Take note of a batch that has been answered. `ids` must have passed `check_ids`."""
         count = len(served.logits)
         ids = list(range(self.seen, self.seen + count)) if ids is None else ids
-        junk = junk_rows(served.inputs) if served.junk is None else served.junk
-        flagged = junk = junk.to(served.logits.device) | served.logits[:, 0].isnan()
-        if count and self.reference is not None:
-            odd, self._strengths = unfamiliar.outliers(served.raw, ~junk, self._strengths, self.reference)
-            flagged = junk | odd
-        self.last = Last(list(ids), flagged.clone())
         if not count:
+            self.last = Last([], served.logits.new_zeros(0, dtype=torch.bool))
             return self.last
+        rows = self._about_inputs(served) | self._about_frozen(served)
         # The caller may go on to change its tensors in place.
-        frozen = served.logits[:, 0] * torch.nan if served.frozen is None else served.frozen.argmax(1).float()
-        rows = {"junk": junk, "unfamiliar": flagged, "logits": served.logits.clone(), "frozen": frozen}
+        rows |= {"logits": served.logits.clone(), "own": served.raw.argmax(1)}
         rows["proposed"] = rows["logits"] if served.proposed is served.logits else served.proposed.clone()
         if served.features is not None:
-            rows["features"] = served.features.detach().clone()
+            rows["features"] = served.features.clone()
+        self.last = last = Last(list(ids), rows["unfamiliar"].clone())
         self.seen += count
         ends_block = self.seen - self.assessed >= min(BLOCK, max(16, self.assessed // 2))
         self.assessed = self.seen if ends_block else self.assessed
@@ -154,95 +146,109 @@ class Monitor:
         prompt = self.may_wait or self.calibrates or self.on_alert or self.counts["accepted"]
         if ends_block and (prompt or len(self._waiting) >= DEVICE_BATCHES):
             self._settle()
-        return self.last
+        return last
+
+    def _about_inputs(self, served: Served) -> Rows:
+        junk = junk_rows(served.inputs) if served.junk is None else served.junk
+        junk = junk.to(served.logits.device) | served.logits[:, 0].isnan()
+        if self.reference is None or served.features is None:
+            return {"junk": junk, "unfamiliar": junk, "likeness": torch.ones_like(junk, dtype=torch.float32)}
+        likeness = (
+            self.reference.likeness(served.features, served.raw).masked_fill_(junk, 1).nan_to_num_(1, 1, 1)
+        )
+        odd, self._likenesses = unfamiliar.outliers(likeness, self._likenesses, self.reference)
+        return {"junk": junk, "unfamiliar": junk | odd, "likeness": likeness}
+
+    def _about_frozen(self, served: Served) -> Rows:
+        if served.frozen is None:
+            return {}
+        frozen = served.frozen.argmax(1)
+        rows = {
+            "frozen": frozen,
+            "frozen_weight": torch.full_like(frozen, min(self.steps - self.frozen_step, 1000)),
+        }
+        self.frozen_step = self.steps
+        if self.reference is not None and served.frozen_features is not None:
+            rows["frozen_lead"] = label_free.frozen_lead(served, self.reference)
+        return rows
 
     def _settle(self) -> None:
         """File the waiting batches, and assess the stream at each end of a block among them."""
         while self._waiting:
             group = [self._waiting.popleft()]
-            while self._waiting and not group[-1].ends_block and _alike(group[0], self._waiting[0]):
+            while self._waiting and group[-1].joins(self._waiting[0]):
                 group.append(self._waiting.popleft())
-            rows = {name: torch.cat([batch.rows[name] for batch in group]).cpu() for name in group[0].rows}
-            self.space = group[0].space
-            self.history.append([name for batch in group for name in batch.ids], self._filed(rows))
+            self._file(group)
             if group[-1].ends_block:
                 self._assess()
                 self._watch(group[-1].step)
 
-    def _filed(self, rows: Rows) -> Rows:
-        """What is kept of some batches."""
-        scored = ~rows["junk"]
-        logits = rows["logits"].float().nan_to_num(0, neginf=-1e4)
-        probabilities = logits.softmax(1)
-        confidence, prediction = probabilities.max(1)
-        believed = (logits / (self.scale * self.temperature)).softmax(1)
-        frozen = rows["frozen"].nan_to_num(NONE).long()
-        odds = believed.amax(1).logit(1e-3)
-        filed = {
-            "scored": scored,
-            "unfamiliar": rows["unfamiliar"],
-            "prediction": prediction.short(),
-            "confidence": confidence,
-            "chance": (odds - self.offset).sigmoid(),
-            "priority": review.priority(believed),
-            "frozen": frozen.short(),
-            "frozen_share": believed.gather(1, frozen.clamp_min(0)[:, None])[:, 0] / believed.amax(1),
-            "space": torch.full((len(scored),), self.space, dtype=torch.int8),
-        }
-        if "features" in rows:
-            if not self.width:
-                self.width = rows["features"].shape[1]
-                self._signs = memory.signs_for(self.width)
-            filed["features"] = memory.fold(
-                rows["features"].float().nan_to_num(0, 0, 0), self._signs
-            ).bfloat16()
-        return filed | memory.shorten(rows["proposed"].float().nan_to_num(0, neginf=-1e4))
+    def _file(self, group: list[Waiting]) -> None:
+        rows = {name: torch.cat([batch.rows[name] for batch in group]).cpu() for name in group[0].rows}
+        if "features" in rows and not self.width:
+            self.width = rows["features"].shape[1]
+            self._signs = memory.signs_for(self.width)
+        self.space = group[0].space
+        columns = filed(rows, self.scale, self.temperature, self._signs)
+        columns["chance"] = readings.chances(columns, self.overconfidence)
+        columns["space"] = torch.full_like(columns["prediction"], self.space)
+        self.history.append([name for batch in group for name in batch.ids], columns)
 
     def _assess(self) -> None:
-        if self.taught_space != self.space:
+        """Bring the estimate, the calibration and what was taught up to date with the latest images."""
+        history = self.history
+        if self.reference is not None and len(latest := history.scored()[-LATEST:]):
+            rows = history.ledger.read(latest, "likeness", "overruled", "odds", "taught_gain")
+            self.overconfidence = label_free.overconfidence(rows)
+            history.ledger.write(latest, {"chance": readings.chances(rows, self.overconfidence)})
+            window = history.ledger.read(history.scored()[-WINDOW:], "likeness")
+            self.uncertainty = label_free.uncertainty(window["likeness"], self.reference)
+        if self.counts["accepted"] and self.taught_space != self.space:
             self._teach()
+        elif self.mix_error is not None:
+            since, self.taught_at = history.end - self.taught_at, history.end
+            self.taught = teaching.fade(self.taught, since)
+            self.mix_error = self.mix_error * math.exp(-since / WINDOW)
+        self._calibrate()
+
+    def _calibrate(self) -> None:
+        """Choose the scale at which the latest images' confidence would have been their accuracy."""
+        self.scale, self._corrections = 1.0, {}
+        positions = self.history.with_features()[-2 * LATEST :]
+        if not (self.calibrates and len(positions) and (self.overconfidence or self.taught)):
+            return
+        wanted = float(self.history.ledger.read(positions, "chance")["chance"].mean())
+        if self.counts["accepted"] and (whole := self._accuracy()) is not None:
+            wanted = readings.latest_accuracy(self.history, whole, len(positions)).value
+        top = self.history.recent.read(positions, "taught_top")["taught_top"]
+        self.scale = label_free.scale_for(top, self.classes, wanted)
 
     def _teach(self) -> None:
-        self.taught, self.taught_space = {}, self.space
-        examples, positions = self.history.queue.examples(self.space), self.history.with_features(self.space)
-        if self.teaches and examples and len(positions):
-            centre = self.history.recent.read(positions, "features")["features"].float().mean(0)
-            self.taught = teaching.teach(examples, centre, self.classes)
-        self._corrections = {}
+        history = self.history
+        self.taught, self.taught_space, self.taught_at, self._corrections = {}, self.space, history.end, {}
+        if not self.teaches or not (examples := history.queue.examples()):
+            return
+        self.mix_error = teaching.mix_error(examples, self.classes, history.end, WINDOW)
+        examples, positions = history.queue.examples(self.space), history.with_features(self.space)
+        if examples and len(positions):
+            recent = history.recent.read(positions, "features", "size", "classes")
+            self.taught = teaching.teach(examples, recent, self.classes, history.end)
 
-    def _estimate(self, window: Tensor, older: Tensor) -> interval.Estimate | None:
-        if not len(window):
-            return None
-        ledger, labels = self.history.ledger, self.counts["accepted"]
-        rows, before = ledger.read(window, *SCORING), ledger.read(older, *SCORING) if labels else {}
-        if self.reference is None and not any(
-            (part["label"] != NONE).any() for part in (rows, before) if part
-        ):
-            return None
-        return interval.accuracy(rows, before, self.uncertainty)
+    def _accuracy(self) -> Estimate | None:
+        return readings.accuracy(self.history, self.uncertainty, needs_labels=self.reference is None)
 
     def _watch(self, step: int) -> None:
         history = self.history
-        latest = history.ledger.read(
-            torch.arange(max(history.first, history.end - LATEST), history.end), "scored"
-        )
-        junk = int((~latest["scored"]).sum())
-        messages = {"junk_flood": self.watch.junk_flood(junk, len(latest["scored"]))}
-        window, older = history.scored()
-        if len(window) >= BLOCK and (lasting := self._estimate(window, older)) is not None:
-            chance = history.ledger.read(window, "chance")["chance"]
-            margin = (
-                2
-                * float(chance[-LATEST:].std())
-                * (interval.repetition(chance) / len(chance[-LATEST:])) ** 0.5
-            )
-            whole = Reading(lasting.value, (lasting.high - lasting.low) / 2)
-            now = (
-                whole
-                if self.reference is None
-                else Reading(lasting.value + float(chance[-LATEST:].mean() - chance.mean()), margin)
-            )
-            messages["accuracy_fell"] = self.watch.accuracy_fell(now, whole, history.end)
+        if not (images := min(LATEST, history.end - history.first)):
+            return
+        junk = images - int((history.scored()[-LATEST:] >= history.end - images).sum())
+        messages = {"junk_flood": self.watch.junk_flood(junk, images)}
+        if len(history.scored()) >= BLOCK and (estimate := self._accuracy()) is not None:
+            whole = Reading(estimate.value, (estimate.high - estimate.low) / 2)
+            latest = whole if self.reference is None else readings.latest_accuracy(history, estimate, LATEST)
+            messages["accuracy_fell"] = self.watch.accuracy_fell(latest, whole, history.end)
+        if self.teaches and (comparison := readings.comparison(history)) is not None:
+            messages["adapting_hurts"] = self.watch.adapting_hurts(comparison.gain)
         for kind, message in messages.items():
             if message is not None:
                 self._raise(Alert(kind, step, message))
@@ -268,7 +274,7 @@ class Monitor:
         count = count.item() if hasattr(count, "item") else count
         check_number("count", count, whole=True)
         self._settle()
-        return self.history.review(count, generator(self.seed, "review", self.history.reviews))
+        return self.history.review(count, self.seed, self.space)
 
     def pending(self) -> list[Id]:
         """The ids that `review` gave and that have no label yet, oldest first."""
@@ -299,7 +305,7 @@ class Monitor:
 
     def mix(self, prior: Tensor) -> Tensor:
         """A method's estimate of the class mix, corrected by the labels of recent images."""
-        return prior
+        return prior if self.mix_error is None else clip(prior + self.mix_error.to(prior))
 
     def signals(self) -> dict[str, float]:
         """The signals that can be given now. It waits for the device."""
@@ -308,17 +314,16 @@ class Monitor:
         if history.end > history.first:
             flagged = history.ledger.column("unfamiliar")[-min(WINDOW, history.end - history.first) :]
             signals["unfamiliar"] = float(flagged.float().mean())
-        window, older = history.scored()
-        if (estimate := self._estimate(window, older)) is not None:
-            signals |= dict(zip(SIGNALS[:3], estimate, strict=True))
-        if len(window):
-            rows = history.ledger.read(window, "frozen", "prediction", "chance", "frozen_share")
-            rows = memory.take(rows, rows["frozen"] != NONE)
-            if len(rows["frozen"]):
-                signals["disagreement"] = float((rows["frozen"] != rows["prediction"]).float().mean())
-                if estimate is not None:
-                    gain = float((rows["chance"] * (1 - rows["frozen_share"])).mean())
-                    signals["frozen_accuracy"] = min(1, max(0, estimate.value - gain))
+        if (estimate := self._accuracy()) is not None:
+            signals |= {
+                "accuracy": estimate.value,
+                "accuracy_low": estimate.low,
+                "accuracy_high": estimate.high,
+            }
+        if (comparison := readings.comparison(history)) is not None:
+            signals["disagreement"] = comparison.disagreement
+            if estimate is not None:
+                signals["frozen_accuracy"] = min(1.0, max(0.0, estimate.value - comparison.gain.value))
         counts = {f"labels_{outcome}": self.counts[outcome] for outcome in OUTCOMES[1:]}
         counts["alerts"] = self.alerts_raised
         return signals | {name: float(count) for name, count in counts.items() if count}
@@ -328,22 +333,18 @@ class Monitor:
         self._alerts.extend(Alert(*alert) for alert in old["alerts"])
         self.seen = self.assessed = old["seen"]
         self.steps, self.counts, self.alerts_raised = old["steps"], dict(old["counts"]), old["alerts_raised"]
+        self.frozen_step = self.steps - 1
         self.history.skip_to(old["seen"], old["history"]["counts"][0])
-
-    PLAIN = (
-        *("seen", "steps", "assessed", "space", "width", "alerts_raised", "counts"),
-        *("scale", "offset", "uncertainty", "taught", "taught_space"),
-    )
 
     def state(self) -> dict[str, Any]:
         """A snapshot, of tensors and plain values."""
         self._settle()
-        state = {name: getattr(self, name) for name in self.PLAIN} | {
+        state = {name: getattr(self, name) for name in SAVED} | {
             "version": VERSION,
             "history": self.history.state(),
             "watch": asdict(self.watch),
             "alerts": list(self._alerts),
-            "strengths": self._strengths,
+            "likenesses": self._likenesses,
         }
         return copied(state, CPU)
 
@@ -351,14 +352,10 @@ class Monitor:
         if state["version"] > VERSION:
             raise OfuError("The state's record of past images is from a later release. Upgrade ofu.")
         state = copied(state, CPU)
-        for name in self.PLAIN:
+        for name in SAVED:
             setattr(self, name, state[name])
         self.history.load_state(state["history"])
         self.watch = Watch(**state["watch"])
         self._alerts = deque((Alert(*alert) for alert in state["alerts"]), self._alerts.maxlen)
-        self._strengths, self._signs = state["strengths"].to(self.device), memory.signs_for(self.width)
+        self._likenesses, self._signs = state["likenesses"].to(self.device), memory.signs_for(self.width)
         self.last, self._waiting, self._corrections = None, deque(), {}
-
-
-def _alike(first: Waiting, second: Waiting) -> bool:
-    return first.space == second.space and first.rows.keys() == second.rows.keys()

@@ -26,6 +26,8 @@ class Served(NamedTuple):
     """Features can be compared only with others of the same space."""
     junk: Tensor | None = None
     """(B,): `junk_rows(inputs)`, if that is known already."""
+    frozen_features: Tensor | None = None
+    """(B, D): the frozen model's features, if `frozen` comes from a pass of its own."""
 
 
 class Last(NamedTuple):

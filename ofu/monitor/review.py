@@ -1,30 +1,46 @@
 """Choosing images to label, and keeping those that were chosen or labelled."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ofu.monitor.ids import Id
 from ofu.monitor.memory import NONE, WINDOW, Rows, join, take
+from ofu.monitor.teaching import similarity
 
 EXAMPLES = 400
 """The latest labelled images that teach."""
+EVEN_SHARE = 0.2
+"""This share of each draw is spread evenly. Labels say nothing about images that could not be chosen."""
+POOL = 256
+"""A review chooses among the images since the last one, and at least this many."""
 
 
-def priority(probabilities: Tensor) -> Tensor:
-    """How much an image is worth labelling: more, the closer its two likeliest classes are.
+class Draw(NamedTuple):
+    chosen: Tensor
+    """In the order drawn."""
+    priorities: Tensor
+    """Each image's chance at the last draw that it took part in, over an even chance."""
 
-    It is never zero. Labels of images that could not be chosen would say nothing about them.
+
+def draw(margins: Tensor, units: Tensor, known: Tensor, count: int, generator: torch.Generator) -> Draw:
+    """Choose `count` of some images at random, preferring those whose label would teach most.
+
+    Those are images with a small margin between their two likeliest classes, with many others like them, and
+    with none like them among the `known` ones or those drawn before. `units` and `known` are `directions`.
     """
-    first, second = probabilities.topk(2, 1).values.unbind(1)
-    return (1 - (first - second)) ** 2 + 0.02
-
-
-def draw(priorities: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """Up to `count` positions, without replacement and in proportion to `priorities`, in the order drawn."""
-    arrivals = torch.empty_like(priorities).exponential_(generator=generator) / priorities
-    return arrivals.argsort()[:count]
+    alike = similarity(units, units)
+    worth = (1 - margins).clamp_min(0) ** 3 * alike.mean(1) + 1e-12
+    covered = similarity(units, known).amax(1) if len(known) else torch.zeros(len(units))
+    remaining, priorities, chosen = torch.ones(len(units), dtype=torch.bool), torch.ones(len(units)), []
+    for _ in range(count):
+        value = (worth * ((1 - covered).square() + 1e-4))[remaining]
+        priorities[remaining] = (1 - EVEN_SHARE) * value / value.mean() + EVEN_SHARE
+        chosen.append(int(torch.multinomial(priorities * remaining, 1, generator=generator)))
+        remaining[chosen[-1]] = False
+        covered = covered.maximum(alike[chosen[-1]])
+    return Draw(torch.tensor(chosen), priorities)
 
 
 class Queue:
@@ -48,11 +64,12 @@ class Queue:
         labels = self.rows["label"].tolist() if self.ids else []
         return [name for name, label in zip(self.ids, labels, strict=True) if label == NONE]
 
-    def examples(self, space: int) -> Rows:
-        """The labelled rows of one feature space, in the stream's order, or nothing."""
+    def examples(self, space: int | None = None, labelled: bool = True) -> Rows:
+        """The rows of one feature space or of all, in the stream's order, or nothing."""
         if not self.ids:
             return {}
-        index = ((self.rows["label"] != NONE) & (self.rows["space"] == space)).nonzero()[:, 0]
+        wanted = self.rows["label"] >= (0 if labelled else NONE)
+        index = (wanted if space is None else wanted & (self.rows["space"] == space)).nonzero()[:, 0]
         return take(self.rows, index[self.rows["position"][index].argsort()]) if len(index) else {}
 
     def trim(self, oldest: int) -> None:

@@ -1,33 +1,52 @@
-"""Learning from late labels: a residual on a method's logits, by kernel logistic regression."""
+"""Learning from late labels: a temperature and a residual on a method's logits.
+
+The residual is the mode of a Gaussian process classifier (Rasmussen and Williams, 2006, chapter 3) whose
+prior mean is the method's own logits. Its kernel is a sum of two. One compares features, and mends the head
+where similar images were wrong. The other compares times, and stands for an error in the class mix of the
+moment, which would otherwise be blamed on the head.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ofu.monitor.memory import Rows, directions, fold, lengthen
+from ofu.maths.simplex import clip
+from ofu.monitor.memory import Rows, directions, fold, lengthen, pack, unpack
 
-AMPLITUDE = 8.0
-SHARPNESS = 4.0
-BIAS = 0.3
-WRONG_LABELS = 0.1
-"""The share of labels that are assumed to be mistakes."""
-ITERATIONS = 12
+AMPLITUDE = 12.0
+"""The prior variance of the residual at an image, in squared logits."""
+SHARPNESS = 3.5
+MIX_AMPLITUDE = 12.0
+"""The prior variance of the error in the log of a class mix that keeps changing."""
+MIX_SPAN = 100
+"""The number of images over which such an error lasts."""
+WRONG_LABELS = 0.2
+"""A label is taken to be a random class with this probability."""
+TEMPERATURES = torch.linspace(-0.4, 2.0, 13).exp()
+TAUGHT_CLASSES = 100
+"""Of more classes than this, those that the labels say most about get a residual."""
+ITERATIONS = 10
+TRUSTING = 2
+TAUGHT = ("temperature", "centre", "anchors", "weights", "bias", "columns")
 
 
 class Correction(nn.Module):
-    """Scales a method's logits, and adds to them what labels of similar images have taught."""
+    """Adds to a method's logits what labels have taught, and scales the result."""
 
     signs: Tensor | None
+    temperature: Tensor
     centre: Tensor | None
     anchors: Tensor
     weights: Tensor
+    bias: Tensor
+    columns: Tensor
 
     def __init__(self, scale: float = 1.0, signs: Tensor | None = None, taught: Rows | None = None) -> None:
         super().__init__()
         self.scale = scale
         self.register_buffer("signs", signs)
-        for name in ("centre", "anchors", "weights"):
-            self.register_buffer(name, taught[name] if taught else None)
+        for name in TAUGHT:
+            self.register_buffer(name, taught[name].clone() if taught else None)
 
     @property
     def is_scale(self) -> bool:
@@ -37,23 +56,109 @@ class Correction(nn.Module):
     def forward(self, features: Tensor, logits: Tensor) -> Tensor:
         if self.centre is not None:
             units = directions(fold(features.float(), self.signs), self.centre)
-            logits = logits + _kernel(units, self.anchors.float()) @ self.weights
+            residual = similarity(units, F.normalize(self.anchors.float(), dim=1)) @ self.weights + self.bias
+            logits = logits / self.temperature + residual.index_select(1, self.columns)
         return logits * self.scale
 
 
-def _kernel(first: Tensor, second: Tensor) -> Tensor:
-    return AMPLITUDE * (SHARPNESS * (first @ second.T - 1)).exp() + BIAS
+def similarity(first: Tensor, second: Tensor) -> Tensor:
+    """The Gaussian kernel between two sets of unit vectors."""
+    return (SHARPNESS * (first @ second.T - 1)).exp()
 
 
-def teach(examples: Rows, centre: Tensor, classes: int) -> Rows:
-    """The buffers of a `Correction`, given labelled examples as `Queue` keeps them."""
-    anchors = directions(examples["features"], centre).bfloat16()
-    kernel = _kernel(anchors.float(), anchors.float())
-    logits = lengthen(examples, classes)
-    given = F.one_hot(examples["label"].long(), classes) * (1 - WRONG_LABELS) + WRONG_LABELS / classes
-    step = torch.linalg.inv(torch.eye(len(kernel)) + 0.35 * kernel)
-    weights = torch.zeros_like(logits)
-    for _ in range(ITERATIONS):
+def teach(examples: Rows, recent: Rows, classes: int, now: int) -> Rows:
+    """The buffers of a `Correction`, from labelled `examples` and the `recent` images of the same space."""
+    centre = unpack(recent).mean(0)
+    anchors = pack(directions(unpack(examples), centre))["features"]
+    units = F.normalize(anchors.float(), dim=1)
+    logits, labels = lengthen(examples, classes), examples["label"].long()
+    temperature = _temperature(logits, labels)
+    logits, given, columns = _condensed(logits / temperature, labels)
+    alike = similarity(units, units)
+    amplitude = AMPLITUDE * _locality(alike, logits.softmax(1), given)
+    age = (now - examples["position"]).float() / MIX_SPAN
+    mix_amplitude = MIX_AMPLITUDE * _unsteadiness(recent, classes)
+    weights = _mode(amplitude * alike + mix_amplitude * (-(age[:, None] - age).abs()).exp(), logits, given)
+    return {
+        "temperature": temperature,
+        "centre": centre,
+        "anchors": anchors,
+        "weights": amplitude * weights,
+        "bias": mix_amplitude * (-age).exp() @ weights,
+        "columns": columns,
+    }
+
+
+def fade(taught: Rows, images: int) -> Rows:
+    """What was taught, after some more images: the class mix of the moment has moved on."""
+    return taught | {"bias": taught["bias"] * torch.tensor(-images / MIX_SPAN).exp()} if taught else taught
+
+
+def mix_error(examples: Rows, classes: int, now: int, span: int) -> Tensor:
+    """(K,): how much more often each class was the label than the method expected, in about `span` images.
+
+    An example counts in inverse proportion to its chance of being chosen, and few examples count for little.
+    """
+    surprise = F.one_hot(examples["label"].long(), classes) - lengthen(examples, classes).exp()
+    weights = 1 / examples["priority"]
+    weights = weights * weights.sum() / weights.square().sum() * ((examples["position"] - now) / span).exp()
+    return weights @ surprise / (weights.sum() + 10)
+
+
+def _temperature(logits: Tensor, labels: Tensor) -> Tensor:
+    """The posterior mean, on a log scale. `review` chooses by what it sees, so its choice biases nothing."""
+    chances = [(logits / t).softmax(1).gather(1, labels[:, None])[:, 0] for t in TEMPERATURES]
+    likelihood = (0.95 * torch.stack(chances) + 0.05 / logits.shape[1]).log().sum(1)
+    return ((likelihood - 2 * TEMPERATURES.log() ** 2).softmax(0) @ TEMPERATURES.log()).exp()
+
+
+def _condensed(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Logits, one-hot labels and each class's column. Classes past `TAUGHT_CLASSES` share the last one."""
+    classes = logits.shape[1]
+    columns = torch.arange(classes)
+    if classes > TAUGHT_CLASSES:
+        probabilities = logits.softmax(1)
+        chosen = (F.one_hot(labels, classes) - probabilities).abs().sum(0).topk(TAUGHT_CLASSES).indices
+        columns = torch.full((classes,), TAUGHT_CLASSES).index_put_((chosen,), torch.arange(TAUGHT_CLASSES))
+        totals = torch.zeros(len(logits), TAUGHT_CLASSES + 1).index_add_(1, columns, probabilities)
+        logits = totals.clamp_min(1e-30).log()
+    return logits, F.one_hot(columns[labels], logits.shape[1]).float(), columns
+
+
+def _locality(alike: Tensor, predicted: Tensor, given: Tensor) -> float:
+    """From 0 to 2, by the evidence that similar images are wrong in the same way, from a score test."""
+    alike, surprise, squares = alike - alike.diag().diag(), given - predicted, predicted.square()
+    overlap = predicted @ predicted.T
+    # The inner products of the rows' covariance matrices, diag(p) − p pᵀ.
+    noise = overlap - predicted @ squares.T - squares @ predicted.T + overlap.square()
+    score = (alike * (surprise @ surprise.T)).sum() / (2 * (alike.square() * noise).sum() + 4e-3).sqrt()
+    return float(2 * torch.sigmoid(1.5 * (score - 1)))
+
+
+def _unsteadiness(recent: Rows, classes: int, block: int = 32) -> float:
+    """From 0 to 1: by how much the predicted class mix varies more than chance. A short stream gets 1."""
+    predicted = recent["classes"][:, 0].long()
+    predicted = predicted[len(predicted) % block :].view(-1, block)
+    if len(predicted) < 8:
+        return 1.0
+    mixes = torch.zeros(len(predicted), classes).scatter_add_(
+        1, predicted, torch.full(predicted.shape, 1 / block)
+    )
+    by_chance = (1 - mixes.mean(0).square().sum()) / block
+    excess = (1 - by_chance / mixes.var(0).sum().clamp_min(1e-9)).clamp(0, 1)
+    return max(float(excess), 8 / len(predicted)) ** 2
+
+
+def _mode(kernel: Tensor, logits: Tensor, given: Tensor) -> Tensor:
+    """The weights w for which `logits + kernel @ w` is the posterior's mode.
+
+    These are Newton's steps with one bound on the curvature for all of them. The first few trust every label,
+    so that several labels which agree can overrule a confident method.
+    """
+    factor = torch.linalg.cholesky(torch.eye(len(kernel)) + 0.35 * kernel)
+    weights, noisy = torch.zeros_like(logits), given * (1 - WRONG_LABELS) + WRONG_LABELS / given.shape[1]
+    for iteration in range(ITERATIONS):
         predicted = (logits + kernel @ weights).softmax(1)
-        weights += step @ (F.normalize(predicted * given, p=1) - predicted - weights)
-    return {"centre": centre, "anchors": anchors, "weights": weights}
+        target = given if iteration < TRUSTING else clip(predicted * noisy)
+        weights += torch.cholesky_solve(target - predicted - weights, factor)
+    return weights

@@ -5,18 +5,16 @@ from torch import Tensor
 
 from ofu.monitor.reference import Reference
 
-CONTEXT = 64
-"""An image is compared with this many of the latest, its own batch included."""
-DEVIATIONS = 2.5
+CONTEXT = 48
+"""An image is compared with at least this many of the latest, its own batch included."""
 
 
-def outliers(raw: Tensor, usable: Tensor, earlier: Tensor, reference: Reference) -> tuple[Tensor, Tensor]:
-    """The rows whose largest logit is unusually small, and what to pass as `earlier` for the next batch.
+def outliers(likeness: Tensor, earlier: Tensor, reference: Reference) -> tuple[Tensor, Tensor]:
+    """The rows whose likeness is unusually low, and what to pass as `earlier` for the next batch.
 
-    A shift lowers the logits of a whole stream, so a row must stand out from its stream as well as from the
-    validation data. Nothing here waits for the device.
+    A shift makes all of a stream less like the source, and more varied in that. So the threshold, which is
+    the validation data's, falls with the square of the stream's lower quartile. Nothing here waits for a GPU.
     """
-    strength = raw.amax(1).where(usable, reference.strength)
-    latest = torch.cat([earlier, strength])[-max(CONTEXT, len(raw)) :]
-    usual = latest.sort().values[len(latest) // 2].clamp_max(reference.strength)
-    return strength < usual - DEVIATIONS * reference.spread, latest[-CONTEXT:]
+    latest = torch.cat([earlier, likeness])[-max(CONTEXT, len(likeness)) :]
+    quartile = latest.sort().values[len(latest) // 4].clamp_max(reference.quartile)
+    return likeness < quartile.square() * (reference.rare / reference.quartile**2), latest[-CONTEXT:]
