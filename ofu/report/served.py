@@ -53,7 +53,7 @@ class ServedStream:
             self.signals,
             [AlertRow(**alert) for alert in status["alerts"]],
             [
-                ReviewRow(row["id"], row["prediction"], row["confidence"], row["id"])
+                ReviewRow(row["id"], row["prediction"] or "", row["confidence"] or np.nan, row["id"])
                 for row in status["review"]
             ],
         )

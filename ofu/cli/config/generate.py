@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 
 from ofu.cli.config import adapt_keys
 from ofu.cli.config.key_list import CONF, HERE, KeyList, Row
+from ofu.cli.serve import keys as serve_keys
 from ofu.cli.train import run as train
 from ofu.data.corruptions import NAMES
 from ofu.methods import RECIPES
@@ -26,7 +27,7 @@ A path or a name needs only the shell's quoting; `null` unsets it. This page is 
 
 def listing() -> dict[str, Any]:
     """The content of `keys.json`."""
-    adapt_keys.register()
+    serve_keys.register()  # With adapt's.
     train.register()
     with initialize_config_dir(str(CONF), version_base="1.3"):
         return {program: _listing_of(program) for program in PROGRAMS}

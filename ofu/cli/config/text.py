@@ -9,7 +9,7 @@ import re
 
 SWEEP_FLAGS = ("-m", "--multirun")
 TEXT_KEYS = (
-    *("ckpt", "out", "export", "labels", "models", "stream.path", "data.root"),
+    *("ckpt", "out", "host", "export", "labels", "models", "stream.path", "data.root"),
     *("model.weights", "model.head", "model.classes", "method.ensemble"),
     *("corruption.root", "corruption.frost_folder", "logger.project", "logger.entity", "logger.group"),
 )

@@ -1,0 +1,3 @@
+from ofu.cli.serve import main
+
+main()
