@@ -10,11 +10,12 @@ model:
   pretrained: true
 fit:
   probe: true
+  freeze_norm: true
   optimiser: adamw
   lr: 5.0e-5
   weight_decay: 0.01
   warmup: 0.25
 trainer:
-  max_epochs: 3
+  max_epochs: 2
   gradient_clip_val: 1.0
   log_every_n_steps: 10

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from ofu.errors import OfuError, first_line
 from ofu.inputs.labels import Labels, as_array, is_one_hot
+from ofu.nn.state import plain
 from ofu.seeding import seeded
 
 INPUT_KEYS = ("x", "image", "images", "img", "input", "inputs", "pixel_values", "data")
@@ -59,7 +60,7 @@ def _labels_of(batch: Any) -> Any:
 
 def _pair(batch: Any, labels: Labels) -> tuple[Tensor, Tensor]:
     y = labels(_labels_of(batch))
-    x = Tensor.as_subclass(inputs_of(batch).detach(), Tensor)
+    x = plain(inputs_of(batch))
     if len(x) != len(y):
         raise OfuError(f"{labels.part} has {len(x)} images and {len(y)} labels.")
     return x, y

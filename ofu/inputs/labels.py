@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ofu.errors import OfuError
 from ofu.inputs.classes import ClassIndex, whole_number
+from ofu.nn.state import plain
 
 
 def as_array(labels: Any) -> np.ndarray:
     """Labels from a tensor of any class, type or device, an array, a pandas column, or a list of such."""
     if isinstance(labels, Tensor):
-        labels = Tensor.as_subclass(labels.detach(), Tensor).cpu()
+        labels = plain(labels).cpu()
         return (labels.double() if labels.is_floating_point() else labels).numpy()
     if isinstance(labels, list | tuple) and labels and isinstance(labels[0], Tensor):
         return np.stack([as_array(label) for label in labels])

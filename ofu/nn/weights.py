@@ -52,10 +52,12 @@ def load_weights(
 def _new_head(model: nn.Module, weights: Mapping[str, Tensor], classes: int | None) -> dict[str, Tensor]:
     fresh: dict[str, Tensor] = {}
     for prefix, layer in model.named_modules():
-        if isinstance(layer, nn.Linear) and layer.out_features == classes:
+        if isinstance(layer, nn.Linear) and max(2, layer.out_features) == classes:
             own = {_unwrapped(name): tensor for name, tensor in layer.named_parameters(prefix)}
             found = weights.get(_unwrapped(f"{prefix}.weight"))
-            if found is None or (len(found) != classes and found.shape[1:] == layer.weight.shape[1:]):
+            if found is None or (
+                len(found) != layer.out_features and found.shape[1:] == layer.weight.shape[1:]
+            ):
                 fresh |= own
     return fresh
 

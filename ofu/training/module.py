@@ -11,6 +11,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from ofu.errors import OfuError, check_choice, check_number, check_switch
 from ofu.nn.augment import shift_and_flip
+from ofu.nn.modes import batch_norms
 from ofu.nn.network import Network, Output
 from ofu.nn.normalise import Normalisation
 from ofu.nn.objectives import Objective
@@ -22,7 +23,8 @@ class Classifier(LightningModule):
     """Minimises cross-entropy + `ssl_weight` × the objective. Batches are (uint8 images, labels).
 
     The objective sees `ssl_share` of each batch. The rate rises for `warmup` of the run, then falls along
-    a cosine. With `probe`, the head is first fitted to the frozen features.
+    a cosine. With `probe`, the head is first fitted to the frozen features. With `freeze_norm`, BatchNorm
+    keeps its statistics, which a pretrained model has measured on far more images.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Classifier(LightningModule):
         shift: float = 0.0625,
         flip: bool = True,
         probe: bool = False,
+        freeze_norm: bool = False,
         ssl_weight: float = 1.0,
         ssl_share: float = 0.25,
         seed: int = 0,
@@ -52,7 +55,8 @@ class Classifier(LightningModule):
             check_number(name, value, 0, 1)
         check_number("ssl_share", ssl_share, 0, 1, above=True)
         check_switch("probe", probe)
-        self.probe, self.layout = probe, layout
+        check_switch("freeze_norm", freeze_norm)
+        self.probe, self.freeze_norm, self.layout = probe, freeze_norm, layout
         self.optimiser, self.lr, self.weight_decay, self.warmup = optimiser, lr, weight_decay, warmup
         self.label_smoothing, self.shift, self.flip = label_smoothing, shift, flip
         self.ssl_weight, self.ssl_share, self.seed = ssl_weight, ssl_share, seed
@@ -61,7 +65,8 @@ class Classifier(LightningModule):
         if objective is not None:
             objective.build(network)
             objective.follow(network, momentum=0)
-        self.accuracy = MulticlassAccuracy(network.head.out_features, average="micro", validate_args=False)
+        self.classes = max(2, network.head.out_features)
+        self.accuracy = MulticlassAccuracy(self.classes, average="micro", validate_args=False)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(self._laid_out(self.normalisation(images))).logits
@@ -73,14 +78,12 @@ class Classifier(LightningModule):
         if not self.probe or self.trainer.ckpt_path is not None:
             return
         images = self.trainer.datamodule.sets["train"]  # type: ignore[attr-defined]
-        matrix = linear_probe(self.network, self.normalisation, images, self.network.head.out_features)
-        matrix, head = self.trainer.strategy.broadcast(matrix.cpu()), self.network.head
-        with torch.no_grad():
-            head.weight.copy_(matrix[:, :-1])
-            if head.bias is not None:
-                head.bias.copy_(matrix[:, -1])
+        matrix = linear_probe(self.network, self.normalisation, images, self.classes)
+        self.network.write_head(self.trainer.strategy.broadcast(matrix.cpu()).to(self.device))
 
     def on_train_epoch_start(self) -> None:
+        for norm in batch_norms(self.model) if self.freeze_norm else ():
+            norm.eval()
         # Dropout draws from the global generator; this makes a resumed run draw the same.
         torch.manual_seed(derive_seed(self.seed, "epoch", self.current_epoch, self.global_rank))
 

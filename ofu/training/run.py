@@ -81,19 +81,16 @@ class Finish(Callback):
         trained, head = self.trained, module.network.head
         assert trained.source_prior is not None
         logits = {part: _logits(module, getattr(self.splits, part)) for part in ("val", "test")}
-        # A class with no validation image would be given a bias that rules it out.
-        has_biases = head.bias is not None and len(self.splits.val.labels.unique()) == len(trained.classes)
-        kind = "temperature" if self.calibration == "bias" and not has_biases else self.calibration
+        kind = "temperature" if self.calibration == "bias" and head.bias is None else self.calibration
         calibration = calibrate(logits["val"], self.splits.val.labels, trained.source_prior, kind)
         for part, scores in logits.items():
             trained.metrics |= _scores(part, calibration(scores), getattr(self.splits, part).labels)
         if not math.isfinite(trained.metrics["val_loss"]):
             raise module.diverged("by its end")
         module.cpu()
-        with torch.no_grad():
-            head.weight /= calibration.temperature
-            if head.bias is not None:
-                head.bias.copy_(calibration(head.bias))
+        matrix = module.network.head_matrix() / calibration.temperature
+        matrix[:, -1] += calibration.bias
+        module.network.write_head(matrix)
         trained.model = module.model
         trained.calibration = {
             "kind": kind,

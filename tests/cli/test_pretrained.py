@@ -147,6 +147,7 @@ def test_training_takes_published_weights_only_when_asked(timm_hub, tmp_path):
     trained = ofu.load_model(tmp_path / "tuned")
     assert hub.call_count == 1
     assert torch.equal(trained.model.layer1[0].conv1.weight, model.layer1[0].conv1.weight)
+    assert torch.equal(trained.model.bn1.running_mean, model.bn1.running_mean)
     assert trained.normalisation.mean == list(model.pretrained_cfg["mean"])
     assert "no published weights" in refused(
         "train", *job, "model=small", "experiment=finetune", f"out={tmp_path}"

@@ -204,3 +204,19 @@ def test_a_full_disk_gets_one_line_and_keeps_the_last_checkpoint(arguments, tmp_
     assert "Cannot write" in line and "last.ckpt" in line
     assert (tmp_path / "out" / "last.ckpt").read_bytes() == last
     assert not list((tmp_path / "out").glob("*.part"))
+
+
+def one_logit():
+    return torch.nn.Sequential(*toys.network()[:-1], torch.nn.Linear(72, 1), torch.nn.Flatten(0))
+
+
+def test_a_model_with_one_logit_is_trained_and_calibrated(arguments, toy_folder, tmp_path):
+    root = shutil.copytree(toy_folder, tmp_path / "data", ignore=shutil.ignore_patterns("green"))
+    model, keys = f"{__name__}:one_logit", [key for key in arguments if "width" not in key]
+    run("train", *keys, f"data.root={root}", f"model={model}", "fit.probe=true", "fit.lr=0.01")
+    trained = ofu.load_model(tmp_path / "out", trust=model)
+    logits = trained.model(trained.preprocess([root / name for name in trained.split["val"]]))
+    red = torch.tensor([float(name.startswith("red")) for name in trained.split["val"]])
+    loss = F.binary_cross_entropy_with_logits(logits, red).item()
+    assert loss == pytest.approx(trained.metrics["val_loss"], abs=1e-4)
+    assert loss < 0.5

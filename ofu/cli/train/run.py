@@ -158,8 +158,10 @@ def _head_of(model: nn.Module, x: torch.Tensor, classes: int) -> str:
         raise OfuError(
             f"The model cannot take images of shape {tuple(x.shape[1:])}; set data.size. {error}"
         ) from error
-    if head is None or Network(model, head).head.out_features != classes:
+    if head is None or max(2, Network(model, head).head.out_features) != classes:
         raise OfuError(f"Training needs a model that ends in a linear layer with {classes} outputs.")
+    if not Network(model, head).head_is_writable:
+        raise OfuError(f"The weight of {head!r} is computed from others, so it cannot hold the calibration.")
     return head
 
 

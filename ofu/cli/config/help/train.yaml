@@ -23,6 +23,7 @@ keys:
     fit.shift: The largest random shift of an image, as a share of its side.
     fit.flip: Mirror images at random. Turn it off for digits and text.
     fit.probe: Fit the head to the frozen features before training.
+    fit.freeze_norm: Keep BatchNorm's statistics as they are.
     ssl: The self-supervised loss that is trained beside the classes, for feature updates later.
     ssl.name: The same as ssl.
     ssl.weight: The weight of that loss.
