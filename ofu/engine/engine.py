@@ -265,8 +265,9 @@ class Engine:
     def _record(self, prediction: Prediction, ids: list[Any] | None, frozen: bool) -> Prediction:
         step, rows = prediction.step, prediction.rows
         if prediction.frozen is None and step is not None and (frozen or self.monitor.wants_frozen()):
-            logits = self.context.frozen(step.inputs).logits
-            prediction = prediction._replace(frozen=logits if rows is None else spread(logits, rows))
+            output = self.context.frozen(step.inputs)
+            features, logits = (part if rows is None else spread(part, rows) for part in output)
+            prediction = prediction._replace(frozen=logits, frozen_features=features)
         self.monitor.record(served(prediction), ids)
         self.context.position = self.monitor.seen
         return prediction

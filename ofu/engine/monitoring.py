@@ -4,8 +4,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from ofu.engine.adapter import Adapter
 from ofu.engine.context import Context
 from ofu.engine.prediction import Prediction
@@ -40,7 +38,8 @@ def _reference(context: Context) -> Reference | None:
     """A method that has no use for `val` runs even if that is faulty, though with no estimate of accuracy."""
 
     def fit() -> dict[str, Any]:
-        return Reference.fit(*context.held_out(), context.source_prior)
+        some = (x for x, _ in context.batches("val", context.sample("val", 256)))
+        return Reference.fit(*context.held_out(), context.source_prior, some)
 
     if not context.can_remember(REFERENCE) or REFERENCE in context.shared.checked:
         return None
@@ -61,7 +60,6 @@ def served(prediction: Prediction) -> Served:
         features, proposed = step.features.detach(), step.logits
         if rows is not None:
             features, proposed = spread(features, rows), spread(proposed, rows)
-    junk = None if len(inputs) else torch.zeros(0, dtype=torch.bool)
     return Served(
         inputs,
         features,
@@ -70,5 +68,5 @@ def served(prediction: Prediction) -> Served:
         prediction.logits,
         prediction.frozen,
         prediction.space,
-        junk,
+        prediction.frozen_features,
     )

@@ -37,6 +37,8 @@ class Prediction(NamedTuple):
     """The frozen model's logits, if they are known."""
     space: int = 0
     """The step's `Adapter.feature_space`."""
+    frozen_features: Tensor | None = None
+    """The frozen model's features, if `frozen` comes from a pass of its own."""
 
 
 class Predictor:

@@ -1,40 +1,90 @@
-"""What is kept of a batch."""
+"""From a batch that has been answered to the columns that the history keeps of it."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ofu.inputs.junk import SIDE, is_image, thumbnails
 from ofu.monitor.ids import Id
+from ofu.monitor.label_free import frozen_lead
 from ofu.monitor.memory import NONE, Rows, fold, pack, shorten
+from ofu.monitor.records import Served
+from ofu.monitor.reference import Reference
+from ofu.monitor.unfamiliar import Inspector
 
 
 class Waiting(NamedTuple):
-    """A batch that has been answered, and is not in the history yet. It is still on the stream's device."""
+    """Batches that have been answered, and are not in the history yet. They are on the stream's device."""
 
     ids: list[Id]
     rows: Rows
     space: int
+    frozen_weight: int
+    """How many batches each of these stands for in the comparison with the frozen model."""
     step: int
     ends_block: bool
 
-    def joins(self, other: "Waiting") -> bool:
-        """Whether the next batch can be filed together with this one."""
-        return not self.ends_block and self.space == other.space and self.rows.keys() == other.rows.keys()
+    def form(self) -> object:
+        return self.space, self.frozen_weight, [(name, part.shape[1:]) for name, part in self.rows.items()]
 
 
-def filed(rows: Rows, scale: float, temperature: float, signs: Tensor | None) -> Rows:
-    """The history's columns for some rows. Each row's values depend on that row alone.
+def set_aside(served: Served, reference: Reference | None) -> Rows:
+    """Copies of what is needed later, since the caller may go on to change its tensors in place."""
+    rows = {"logits": served.logits.clone(), "raw": served.raw.clone()}
+    if served.proposed is not served.logits:
+        rows["proposed"] = served.proposed.clone()
+    if served.features is not None:
+        rows["features"] = served.features.clone()
+    if is_image(served.inputs):
+        rows["thumbnails"] = thumbnails(served.inputs, SIDE).to(served.logits.device, non_blocking=True)
+    if served.frozen is not None:
+        rows["frozen"] = rows["raw"] if served.frozen is served.raw else served.frozen.clone()
+        if reference is not None and served.frozen_features is not None:
+            rows["frozen_lead"] = frozen_lead(served, reference)
+    return rows
+
+
+def merged(batches: Iterable[Waiting]) -> Iterator[Waiting]:
+    """Runs of batches of one form joined into one, up to the end of a block."""
+    run: list[Waiting] = []
+    for batch in batches:
+        if run and (run[-1].ends_block or run[-1].form() != batch.form()):
+            yield _joined(run)
+            run = []
+        run.append(batch)
+    if run:
+        yield _joined(run)
+
+
+def _joined(run: list[Waiting]) -> Waiting:
+    rows = {name: torch.cat([batch.rows[name] for batch in run]) for name in run[0].rows}
+    return run[-1]._replace(ids=[name for batch in run for name in batch.ids], rows=rows)
+
+
+def unfamiliar_in_last(
+    batches: tuple[Waiting, ...], inspector: Inspector, reference: Reference | None
+) -> Tensor:
+    """The verdicts that filing `batches` will give on the last of them."""
+    for run in merged(batches):
+        verdicts, inspector = inspector(run.rows, reference)
+    return verdicts["unfamiliar"][-len(batches[-1].ids) :].clone()
+
+
+def filed(batch: Waiting, verdicts: Rows, scale: float, temperature: float, signs: Tensor | None) -> Rows:
+    """The history's columns, on the CPU. They do not depend on which batches were merged.
 
     `scale` is the one that `Monitor.refine` applied, and `temperature` calibrates the method's logits.
     """
-    logits, proposed = (rows[name].float().nan_to_num(0, neginf=-1e4) for name in ("logits", "proposed"))
+    rows = {name: part.cpu() for name, part in (batch.rows | verdicts).items() if name != "thumbnails"}
+    logits, proposed = (_finite(rows.get(name, rows["logits"])) for name in ("logits", "proposed"))
     confidence, prediction = logits.softmax(1).max(1)
     taught = logits / (scale * temperature)
     believed = taught.softmax(1)
     own_confidence, own_prediction = (proposed / temperature).softmax(1).max(1)
     best, second = believed.topk(2, 1).values.unbind(1)
-    frozen, unknown = rows.get("frozen", torch.full_like(prediction, NONE)), torch.zeros_like(best)
+    frozen = rows["frozen"].argmax(1) if "frozen" in rows else torch.full_like(prediction, NONE)
     columns = {
         "scored": ~rows["junk"],
         "unfamiliar": rows["unfamiliar"],
@@ -44,16 +94,21 @@ def filed(rows: Rows, scale: float, temperature: float, signs: Tensor | None) ->
         "taught_gain": (best - _of(believed, own_prediction)).half(),
         "margin": best - second,
         "likeness": rows["likeness"],
-        "overruled": own_prediction != rows["own"],
+        "overruled": own_prediction != rows["raw"].argmax(1),
         "frozen": frozen.short(),
-        "frozen_weight": rows.get("frozen_weight", torch.zeros_like(frozen)).short(),
+        "frozen_weight": torch.full_like(frozen, batch.frozen_weight, dtype=torch.int16),
         "frozen_share": (_of(believed, frozen) / best).half(),
-        "frozen_lead": rows.get("frozen_lead", unknown).half(),
+        "frozen_lead": rows.get("frozen_lead", torch.zeros_like(best)).nan_to_num(0).half(),
         "taught_top": shorten(taught)["top"],
+        "space": torch.full_like(prediction, batch.space, dtype=torch.int16),
     }
     if "features" in rows:
         columns |= pack(fold(rows["features"].float().nan_to_num(0, 0, 0), signs))
     return columns | shorten(proposed)
+
+
+def _finite(logits: Tensor) -> Tensor:
+    return logits.float().nan_to_num(0, neginf=-1e4)
 
 
 def _of(probabilities: Tensor, classes: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ class History:
             "reviewed": torch.zeros(count, dtype=torch.bool),
             "priority": torch.ones(count),
         }
-        self.keys.append(count, {"key": torch.tensor(keys)})
+        self.keys.append(count, {"key": torch.from_numpy(np.array(keys, dtype=np.int64))})
         self.ledger.append(count, {name: rows[name] for name in rows if name not in RECENT_ONLY} | blank)
         self.recent.append(count, {name: rows[name] for name in rows if name in RECENT_ONLY})
         self.recent_ids.extend(ids)
@@ -77,7 +77,7 @@ class History:
 
     def find(self, keys: list[int]) -> list[int]:
         """The position of the latest image with each key, or NONE."""
-        if not self.keys.columns or not keys:
+        if self.counted == self.end or not self.keys.columns or not keys:
             return [key if 0 <= key < self.counted else NONE for key in keys]
         known = self.keys.column("key")
         places = _among(known, keys).nonzero()[:, 0]
@@ -86,7 +86,8 @@ class History:
         queued = self.queue.places("key")
         for key in set(keys).intersection(queued).difference(found):
             found[key] = int(self.queue.rows["position"][queued[key]])
-        return [found.get(key, key if 0 <= key < self.counted else NONE) for key in keys]
+        counted = self.counted
+        return [found.get(key, key if 0 <= key < counted else NONE) for key in keys]
 
     def review(self, count: int, seed: int, space: int) -> list[Id]:
         """Draw images for labelling, and keep their features until the labels come."""
@@ -114,10 +115,13 @@ class History:
         positions = positions[positions >= self.oldest]
         if not len(positions):
             return positions
+        rows = self.ledger.read(positions, "label", "reviewed")
+        positions = positions[(rows["label"] == NONE) & ~rows["reviewed"]]
+        if self.counted == self.end or not len(positions):
+            return positions
         keys = self.keys.read(positions)["key"].tolist()
         given = self.keys.read(self.ledger.where("reviewed"))["key"].tolist() + list(self.queue.places("key"))
-        fresh = (torch.tensor(self.find(keys)) == positions) & ~_among(torch.tensor(keys), given)
-        return positions[fresh & (self.ledger.read(positions, "label")["label"] == NONE)]
+        return positions[(torch.tensor(self.find(keys)) == positions) & ~_among(torch.tensor(keys), given)]
 
     def _enqueue(self, positions: Tensor) -> list[Id]:
         rows = self.recent.read(positions, "features", "size", "top", "classes", "space")

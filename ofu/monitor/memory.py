@@ -46,14 +46,22 @@ class Ring:
         """Add `count` images. A column that is not given keeps stale values in their rows."""
         self.end += count
         kept = min(count, self.capacity)
-        self.write(torch.arange(self.end - kept, self.end), take(rows, slice(count - kept, None)))
+        first = (self.end - kept) % self.capacity
+        if first + count > self.capacity:
+            self.write(torch.arange(self.end - kept, self.end), take(rows, slice(count - kept, None)))
+            return
+        for name, values in rows.items():
+            self._column(name, values)[first : first + count] = values
 
     def write(self, positions: Tensor, rows: Rows) -> None:
         slots = positions % self.capacity
         for name, values in rows.items():
-            if name not in self.columns:
-                self.columns[name] = values.new_zeros(self.capacity, *values.shape[1:])
-            self.columns[name][slots] = values
+            self._column(name, values)[slots] = values
+
+    def _column(self, name: str, like: Tensor) -> Tensor:
+        if name not in self.columns:
+            self.columns[name] = like.new_zeros(self.capacity, *like.shape[1:])
+        return self.columns[name]
 
     def read(self, positions: Tensor, *names: str) -> Rows:
         slots = positions % self.capacity

@@ -5,17 +5,17 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ofu.errors import OfuError, check_number
-from ofu.inputs.junk import junk_rows
 from ofu.maths.simplex import clip
-from ofu.monitor import label_free, memory, readings, teaching, unfamiliar
-from ofu.monitor.alerts import Reading, Watch
-from ofu.monitor.filing import Waiting, filed
+from ofu.monitor import filing, label_free, memory, readings, teaching
+from ofu.monitor.alerts import Watch
+from ofu.monitor.filing import Waiting
 from ofu.monitor.history import History
 from ofu.monitor.ids import Id, check_ids, class_numbers, key_of
 from ofu.monitor.interval import Estimate
@@ -24,6 +24,7 @@ from ofu.monitor.readings import LATEST
 from ofu.monitor.records import OUTCOMES, Alert, Last, Receipt, Served
 from ofu.monitor.reference import Reference
 from ofu.monitor.teaching import Correction
+from ofu.monitor.unfamiliar import Inspector
 from ofu.nn.state import copied
 
 log = logging.getLogger("ofu.monitor")
@@ -40,12 +41,21 @@ BLOCK = 128
 """The stream is assessed after the batch that completes this many images, and more often at its start."""
 FROZEN_EVERY = 36
 """The frozen model is asked about one batch in this many."""
-DEVICE_BATCHES = 64
-"""Batches that may wait on a GPU for their turn to be copied to the CPU."""
+DEVICE_IMAGES = 4096
+"""Images that may wait on a GPU for their turn to be copied to the CPU."""
 CPU = torch.device("cpu")
 SAVED = (
     *("seen", "steps", "assessed", "frozen_step", "space", "width", "alerts_raised", "counts"),
-    *("scale", "overconfidence", "uncertainty", "taught", "taught_space", "taught_at", "mix_error"),
+    *(
+        "scale",
+        "overconfidence",
+        "uncertainty",
+        "taught",
+        "taught_space",
+        "taught_at",
+        "untaught",
+        "mix_error",
+    ),
 )
 
 
@@ -98,11 +108,11 @@ class Monitor:
         self.counts = dict.fromkeys(OUTCOMES, 0)
         self.scale, self.overconfidence, self.uncertainty = 1.0, 0.0, 0.6 if reference else 2.0
         self.taught: Rows = {}
-        self.taught_space = self.taught_at = 0
+        self.taught_space = self.taught_at = self.untaught = 0
         self.mix_error: Tensor | None = None
         self._alerts: deque[Alert] = deque(maxlen=100)
-        self._likenesses = torch.ones(8, device=device)
-        self._waiting: deque[Waiting] = deque()
+        self._inspector = Inspector.new(device)
+        self._waiting: list[Waiting] = []
         self._corrections: dict[int, Correction | None] = {}
         self._signs: Tensor | None = None
 
@@ -131,68 +141,40 @@ class Monitor:
         if not count:
             self.last = Last([], served.logits.new_zeros(0, dtype=torch.bool))
             return self.last
-        rows = self._about_inputs(served) | self._about_frozen(served)
-        # The caller may go on to change its tensors in place.
-        rows |= {"logits": served.logits.clone(), "own": served.raw.argmax(1)}
-        rows["proposed"] = rows["logits"] if served.proposed is served.logits else served.proposed.clone()
-        if served.features is not None:
-            rows["features"] = served.features.clone()
-        self.last = last = Last(list(ids), rows["unfamiliar"].clone())
+        weight = 0 if served.frozen is None else min(self.steps - self.frozen_step, 1000)
+        self.frozen_step = self.steps if weight else self.frozen_step
         self.seen += count
         ends_block = self.seen - self.assessed >= min(BLOCK, max(16, self.assessed // 2))
         self.assessed = self.seen if ends_block else self.assessed
-        self._waiting.append(Waiting(ids, rows, served.space, self.steps, ends_block))
+        rows = filing.set_aside(served, self.reference)
+        self._waiting.append(Waiting(ids, rows, served.space, weight, self.steps, ends_block))
         self.steps += 1
+        verdicts = partial(filing.unfamiliar_in_last, tuple(self._waiting), self._inspector, self.reference)
+        self.last = last = Last(list(ids), verdicts)
         prompt = self.may_wait or self.calibrates or self.on_alert or self.counts["accepted"]
-        if ends_block and (prompt or len(self._waiting) >= DEVICE_BATCHES):
+        if ends_block and (prompt or self.seen - self.history.end >= DEVICE_IMAGES):
             self._settle()
         return last
 
-    def _about_inputs(self, served: Served) -> Rows:
-        junk = junk_rows(served.inputs) if served.junk is None else served.junk
-        junk = junk.to(served.logits.device) | served.logits[:, 0].isnan()
-        if self.reference is None or served.features is None:
-            return {"junk": junk, "unfamiliar": junk, "likeness": torch.ones_like(junk, dtype=torch.float32)}
-        likeness = (
-            self.reference.likeness(served.features, served.raw).masked_fill_(junk, 1).nan_to_num_(1, 1, 1)
-        )
-        odd, self._likenesses = unfamiliar.outliers(likeness, self._likenesses, self.reference)
-        return {"junk": junk, "unfamiliar": junk | odd, "likeness": likeness}
-
-    def _about_frozen(self, served: Served) -> Rows:
-        if served.frozen is None:
-            return {}
-        frozen = served.frozen.argmax(1)
-        rows = {
-            "frozen": frozen,
-            "frozen_weight": torch.full_like(frozen, min(self.steps - self.frozen_step, 1000)),
-        }
-        self.frozen_step = self.steps
-        if self.reference is not None and served.frozen_features is not None:
-            rows["frozen_lead"] = label_free.frozen_lead(served, self.reference)
-        return rows
-
     def _settle(self) -> None:
         """File the waiting batches, and assess the stream at each end of a block among them."""
-        while self._waiting:
-            group = [self._waiting.popleft()]
-            while self._waiting and group[-1].joins(self._waiting[0]):
-                group.append(self._waiting.popleft())
-            self._file(group)
-            if group[-1].ends_block:
+        waiting, self._waiting = self._waiting, []
+        alerts = []
+        for batch in filing.merged(waiting):
+            self._file(batch)
+            if batch.ends_block:
                 self._assess()
-                self._watch(group[-1].step)
+                alerts += self._watch(batch.step)
+        self._raise(alerts)
 
-    def _file(self, group: list[Waiting]) -> None:
-        rows = {name: torch.cat([batch.rows[name] for batch in group]).cpu() for name in group[0].rows}
-        if "features" in rows and not self.width:
-            self.width = rows["features"].shape[1]
+    def _file(self, batch: Waiting) -> None:
+        if "features" in batch.rows and not self.width:
+            self.width = batch.rows["features"].shape[1]
             self._signs = memory.signs_for(self.width)
-        self.space = group[0].space
-        columns = filed(rows, self.scale, self.temperature, self._signs)
-        columns["chance"] = readings.chances(columns, self.overconfidence)
-        columns["space"] = torch.full_like(columns["prediction"], self.space)
-        self.history.append([name for batch in group for name in batch.ids], columns)
+        self.space = batch.space
+        verdicts, self._inspector = self._inspector(batch.rows, self.reference)
+        columns = filing.filed(batch, verdicts, self.scale, self.temperature, self._signs)
+        self.history.append(batch.ids, columns | {"chance": readings.chances(columns, self.overconfidence)})
 
     def _assess(self) -> None:
         """Bring the estimate, the calibration and what was taught up to date with the latest images."""
@@ -203,7 +185,7 @@ class Monitor:
             history.ledger.write(latest, {"chance": readings.chances(rows, self.overconfidence)})
             window = history.ledger.read(history.scored()[-WINDOW:], "likeness")
             self.uncertainty = label_free.uncertainty(window["likeness"], self.reference)
-        if self.counts["accepted"] and self.taught_space != self.space:
+        if self.untaught or (self.counts["accepted"] and self.taught_space != self.space):
             self._teach()
         elif self.mix_error is not None:
             since, self.taught_at = history.end - self.taught_at, history.end
@@ -217,15 +199,14 @@ class Monitor:
         positions = self.history.with_features()[-2 * LATEST :]
         if not (self.calibrates and len(positions) and (self.overconfidence or self.taught)):
             return
-        wanted = float(self.history.ledger.read(positions, "chance")["chance"].mean())
-        if self.counts["accepted"] and (whole := self._accuracy()) is not None:
-            wanted = readings.latest_accuracy(self.history, whole, len(positions)).value
+        wanted = readings.latest_accuracy(self.history, len(positions), self._labelled_accuracy()).value
         top = self.history.recent.read(positions, "taught_top")["taught_top"]
         self.scale = label_free.scale_for(top, self.classes, wanted)
 
     def _teach(self) -> None:
         history = self.history
         self.taught, self.taught_space, self.taught_at, self._corrections = {}, self.space, history.end, {}
+        self.untaught = 0
         if not self.teaches or not (examples := history.queue.examples()):
             return
         self.mix_error = teaching.mix_error(examples, self.classes, history.end, WINDOW)
@@ -237,29 +218,34 @@ class Monitor:
     def _accuracy(self) -> Estimate | None:
         return readings.accuracy(self.history, self.uncertainty, needs_labels=self.reference is None)
 
-    def _watch(self, step: int) -> None:
-        history = self.history
+    def _labelled_accuracy(self) -> Estimate | None:
+        return readings.accuracy(self.history, self.uncertainty, True) if self.counts["accepted"] else None
+
+    def _watch(self, step: int) -> list[Alert]:
+        """The events that have just begun."""
+        history, whole = self.history, self._labelled_accuracy()
         if not (images := min(LATEST, history.end - history.first)):
-            return
+            return []
         junk = images - int((history.scored()[-LATEST:] >= history.end - images).sum())
         messages = {"junk_flood": self.watch.junk_flood(junk, images)}
-        if len(history.scored()) >= BLOCK and (estimate := self._accuracy()) is not None:
-            whole = Reading(estimate.value, (estimate.high - estimate.low) / 2)
-            latest = whole if self.reference is None else readings.latest_accuracy(history, estimate, LATEST)
-            messages["accuracy_fell"] = self.watch.accuracy_fell(latest, whole, history.end)
-        if self.teaches and (comparison := readings.comparison(history)) is not None:
+        if len(history.scored()) >= BLOCK and (whole or self.reference):
+            latest, lasting = readings.for_alerts(history, whole)
+            messages["accuracy_fell"] = self.watch.accuracy_fell(latest, lasting, history.end)
+        # With no label, only the frozen model's lead can make the gain negative.
+        doubted = whole or self.watch.hurting or history.ledger.columns["frozen_lead"].any()
+        if self.teaches and doubted and (comparison := readings.comparison(history)) is not None:
             messages["adapting_hurts"] = self.watch.adapting_hurts(comparison.gain)
-        for kind, message in messages.items():
-            if message is not None:
-                self._raise(Alert(kind, step, message))
+        return [Alert(kind, step, message) for kind, message in messages.items() if message is not None]
 
-    def _raise(self, alert: Alert) -> None:
-        self._alerts.append(alert)
-        self.alerts_raised += 1
-        log.warning("Step %d: %s", alert.step, alert.message)
-        if self.on_alert is not None:
+    def _raise(self, alerts: list[Alert]) -> None:
+        """Call this last, since `on_alert` may use the monitor."""
+        self._alerts.extend(alerts)
+        self.alerts_raised += len(alerts)
+        for alert in alerts:
+            log.warning("Step %d: %s", alert.step, alert.message)
             try:
-                self.on_alert(alert)
+                if self.on_alert is not None:
+                    self.on_alert(alert)
             except Exception:  # A pager that is down must not cost the caller its batch.
                 log.exception("on_alert failed.")
 
@@ -299,8 +285,11 @@ class Monitor:
         for outcome, count in receipt.counts().items():
             self.counts[outcome] += count
         if receipt.lesson is not None:
-            self._teach()
-            self._watch(self.steps - 1)
+            self.untaught += len(receipt.lesson.labels)
+            # A few labels among many change little, and can wait for the end of the block.
+            if self.untaught >= min(self.counts["accepted"] // 8, 16):
+                self._teach()
+                self._raise(self._watch(self.steps - 1))
         return receipt
 
     def mix(self, prior: Tensor) -> Tensor:
@@ -344,7 +333,7 @@ class Monitor:
             "history": self.history.state(),
             "watch": asdict(self.watch),
             "alerts": list(self._alerts),
-            "likenesses": self._likenesses,
+            "inspector": self._inspector,
         }
         return copied(state, CPU)
 
@@ -357,5 +346,6 @@ class Monitor:
         self.history.load_state(state["history"])
         self.watch = Watch(**state["watch"])
         self._alerts = deque((Alert(*alert) for alert in state["alerts"]), self._alerts.maxlen)
-        self._likenesses, self._signs = state["likenesses"].to(self.device), memory.signs_for(self.width)
-        self.last, self._waiting, self._corrections = None, deque(), {}
+        self._inspector = Inspector(*copied(state["inspector"], self.device))
+        self._signs = memory.signs_for(self.width)
+        self.last, self._waiting, self._corrections = None, [], {}

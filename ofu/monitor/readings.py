@@ -1,5 +1,6 @@
 """What a stream's history says about its accuracy and the frozen model's."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -48,12 +49,22 @@ def accuracy(history: History, uncertainty: float, needs_labels: bool) -> Estima
     return interval.accuracy(history.ledger.read(positions[-WINDOW:], *SCORING), older, uncertainty)
 
 
-def latest_accuracy(history: History, whole: Estimate, count: int) -> Reading:
-    """Over the last `count` images, with what labels have shown over the whole window."""
+def latest_accuracy(history: History, count: int, whole: Estimate | None) -> Reading:
+    """Over the last `count` images. With `whole`, it includes what labels have shown over the window."""
     chance = history.ledger.read(history.scored()[-WINDOW:], "chance")["chance"]
     latest = chance[-count:]
     noise = float(latest.std(correction=0)) * (interval.repetition(latest) / len(latest)) ** 0.5
-    return Reading(min(1, max(0, whole.value + float(latest.mean() - chance.mean()))), 2 * noise)
+    value = float(latest.mean()) + (0 if whole is None else whole.value - float(chance.mean()))
+    return Reading(min(1, max(0, value)), 2 * noise)
+
+
+def for_alerts(history: History, whole: Estimate | None) -> tuple[Reading, Reading]:
+    """The accuracy over the `LATEST` images and over the window, with margins for chance."""
+    latest, lasting = (latest_accuracy(history, count, whole) for count in (LATEST, WINDOW))
+    if whole is None:
+        return latest, lasting
+    margin = (whole.high - whole.low) / 2
+    return Reading(latest.value, math.hypot(latest.margin, margin)), Reading(whole.value, margin)
 
 
 def comparison(history: History) -> Comparison | None:

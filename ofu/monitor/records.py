@@ -1,5 +1,6 @@
 """What goes into a monitor, and what comes out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,18 +25,25 @@ class Served(NamedTuple):
     """(B, K): the frozen model's logits, if they are known."""
     space: int = 0
     """Features can be compared only with others of the same space."""
-    junk: Tensor | None = None
-    """(B,): `junk_rows(inputs)`, if that is known already."""
     frozen_features: Tensor | None = None
     """(B, D): the frozen model's features, if `frozen` comes from a pass of its own."""
 
 
-class Last(NamedTuple):
-    """About the latest batch."""
+class Last:
+    """About the latest batch: the `ids` of its rows, and which of them are `unfamiliar`."""
 
-    ids: list[Id]
-    unfamiliar: Tensor
-    """(B,) bool: the images that are blank, junk, not finite, or like no source class."""
+    def __init__(self, ids: list[Id], unfamiliar: Tensor | Callable[[], Tensor]) -> None:
+        self.ids, self._unfamiliar = ids, unfamiliar
+
+    @property
+    def unfamiliar(self) -> Tensor:
+        """(B,) bool: the images that are blank, static, not finite, or like no source class."""
+        found = self._unfamiliar
+        self._unfamiliar = found = found if isinstance(found, Tensor) else found()
+        return found
+
+    def __repr__(self) -> str:
+        return f"Last(ids={self.ids!r}, unfamiliar={self.unfamiliar!r})"
 
 
 class Lesson(NamedTuple):

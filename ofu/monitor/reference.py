@@ -1,11 +1,13 @@
 """What the frozen model does on its validation data, as the yardstick for a stream."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ofu.inputs.junk import SIDE, blank_and_static, is_image, thumbnails
 from ofu.maths.calibration import calibrate, class_weights
 
 RARE = 0.003
@@ -29,10 +31,17 @@ class Reference:
     """A quarter of the validation images have a `likeness` under this."""
     rare: float
     """`RARE` of them have a `likeness` under this."""
+    junk_kinds: Tensor
+    """(2,) bool: whether blank images are junk, and static ones. Neither is if the source has many such."""
 
     @staticmethod
-    def fit(features: Tensor, logits: Tensor, labels: Tensor, prior: Tensor) -> dict[str, Any]:
-        """The fields, from validation data under the source weights and the source's class mix."""
+    def fit(
+        features: Tensor, logits: Tensor, labels: Tensor, prior: Tensor, inputs: Iterable[Tensor] = ()
+    ) -> dict[str, Any]:
+        """The fields, from validation data under the source weights and the source's class mix.
+
+        `inputs` are batches of some of the validation images.
+        """
         device = logits.device
         features, logits, labels, prior = (
             features.float().cpu(),
@@ -50,6 +59,7 @@ class Reference:
         totals = (5 * alignment.mean()).repeat(len(prior)).index_add_(0, nearest, alignment)
         usual = (totals / (5 + nearest.bincount(minlength=len(prior)))).clamp_min(1e-12)
         quartile, rare = (alignment / usual[nearest]).quantile(torch.tensor([0.25, RARE])).tolist()
+        kinds = [blank_and_static(thumbnails(x, SIDE)).float().cpu() for x in inputs if is_image(x)]
         return {
             "accuracy": float(weights[logits.argmax(1) == labels].sum() / weights.sum()),
             "count": len(labels),
@@ -59,6 +69,7 @@ class Reference:
             "usual": usual.to(device),
             "quartile": max(quartile, 1e-6),
             "rare": rare,
+            "junk_kinds": (torch.cat([torch.zeros(2, 1), *kinds], 1).mean(1) < 0.015).to(device),
         }
 
     def likeness(self, features: Tensor, logits: Tensor) -> Tensor:

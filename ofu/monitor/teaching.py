@@ -78,7 +78,7 @@ def teach(examples: Rows, recent: Rows, classes: int, now: int) -> Rows:
     amplitude = AMPLITUDE * _locality(alike, logits.softmax(1), given)
     age = (now - examples["position"]).float() / MIX_SPAN
     mix_amplitude = MIX_AMPLITUDE * _unsteadiness(recent, classes)
-    weights = _mode(amplitude * alike + mix_amplitude * (-(age[:, None] - age).abs()).exp(), logits, given)
+    weights = mode(amplitude * alike + mix_amplitude * (-(age[:, None] - age).abs()).exp(), logits, given)
     return {
         "temperature": temperature,
         "centre": centre,
@@ -149,7 +149,7 @@ def _unsteadiness(recent: Rows, classes: int, block: int = 32) -> float:
     return max(float(excess), 8 / len(predicted)) ** 2
 
 
-def _mode(kernel: Tensor, logits: Tensor, given: Tensor) -> Tensor:
+def mode(kernel: Tensor, logits: Tensor, given: Tensor) -> Tensor:
     """The weights w for which `logits + kernel @ w` is the posterior's mode.
 
     These are Newton's steps with one bound on the curvature for all of them. The first few trust every label,

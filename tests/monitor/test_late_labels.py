@@ -1,0 +1,187 @@
+"""Labels by id: the bookkeeping, what they teach, and the saved state."""
+
+import copy
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import clusters
+import ofu
+from clusters import accuracy, online, play, sample
+from ofu.monitor import memory, teaching
+
+
+def test_every_label_is_counted_once_and_a_change_replaces_the_score():
+    adapter, (x, y) = online("source"), sample(4)
+    predicted = adapter(x, ids=["a", "b", 7, Path("café")]).argmax(1)
+    assert adapter.last.ids == ["a", "b", 7, "café"]
+    wrong = (predicted + 1) % 4
+    first = adapter.label(["cafe\u0301", "7", "b", "a", "nobody"], [*wrong.flip(0).tolist(), 0])
+    assert first.counts() == {"accepted": 4, "repeated": 0, "changed": 0, "unknown": 1, "expired": 0}
+    assert adapter.signals["accuracy"] == adapter.signals["accuracy_high"] == 0
+    second = adapter.label(["a", "b"], [clusters.NAMES[predicted[0]], wrong[1]])
+    assert (second.changed, second.repeated) == (1, 1)
+    assert adapter.signals["accuracy"] == 0.25
+    assert adapter.signals["labels"] == 4
+
+
+@pytest.mark.parametrize("name", [int, "frame {}".format])
+def test_ids_expire_but_those_from_review_do_not(name):
+    adapter, (x, y) = online(label_memory=100), sample(2500)
+    ids = [name(row) for row in range(2500)]
+    adapter(x[:50], ids=ids[:50])
+    (asked,) = adapter.review(1)
+    adapter(x[50:], ids=ids[50:])
+    other = ids[0] if asked != ids[0] else ids[1]
+    receipt = adapter.label([asked, other, ids[2399], ids[2400], name(2500)], [0] * 5)
+    assert (receipt.accepted, receipt.expired, receipt.unknown) == (2, 2, 1)
+    assert adapter.label([asked], [0]).repeated == 1
+
+
+def test_an_id_used_twice_names_the_later_image_and_is_reviewed_once():
+    adapter = online("source")
+    adapter(3 * clusters.MEANS[:2], ids=["latest", "latest"])
+    assert adapter.review(5) == ["latest"]
+    assert adapter.label(["latest"], [1]).lesson.positions.tolist() == [1]
+    adapter(clusters.MEANS[:1], ids=["latest"])
+    assert adapter.review(5) == []
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [["ant", " cat"], np.array([0, 2]), torch.tensor([0.0, 2.0]), ("0", "2"), torch.eye(4)[[0, 2]]],
+)
+def test_forms_of_labels(labels):
+    adapter = online()
+    adapter(sample(2)[0])
+    assert adapter.label(np.arange(2), labels).lesson.labels.tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("ids", "labels", "message"),
+    [
+        ([0, 1], [0, 4], "from 0 to 3"),
+        ([0, 1], [0, float("nan")], "from 0 to 3"),
+        ([0, 1], ["ant", "catt"], "Did you mean 'cat'"),
+        ([0, 1], [0], "2 ids and 1 labels"),
+        ([0, 1.5], [0, 0], "string or an integer"),
+        ({0, 1}, [0, 0], "in order"),
+    ],
+)
+def test_a_faulty_call_takes_no_label(ids, labels, message):
+    adapter = online()
+    adapter(sample(2)[0])
+    with pytest.raises(ofu.OfuError, match=message):
+        adapter.label(ids, labels)
+    assert adapter.signals["labels"] == 0
+
+
+def test_review_gives_each_usable_image_once_and_the_doubtful_first():
+    adapter, (x, _) = online(), sample(200)
+    x[5] = torch.nan
+    with pytest.warns(ofu.OfuWarning):
+        confidence = adapter(x).softmax(1).amax(1)
+    adapter.label([6], [0])
+    first = adapter.review(10)
+    assert confidence[first].mean() < confidence.nanmean() - 0.1
+    assert sorted(first + adapter.review(1000)) == [row for row in range(200) if row not in (5, 6)]
+    assert adapter.review(1) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fth", "lame"])
+def test_labels_mend_a_mistake_and_reach_no_earlier_prediction(method):
+    stream = clusters.with_a_new_look(1500)
+    plain, taught = (play(online(method), stream, share=share) for share in (0, 0.1))
+    assert torch.equal(plain[:150], taught[:150])
+    assert accuracy(taught, stream, 500) > accuracy(plain, stream, 500) + 0.06
+
+
+def test_labels_leave_the_frozen_method_frozen():
+    stream = clusters.with_a_new_look(400)
+    assert torch.equal(play(online("source"), stream, share=0.2), clusters.model()(stream[0]))
+
+
+def test_labels_teach_the_class_mix_and_the_calibration():
+    adapter, (x, y) = online(), sample(600, prior=(8, 1, 1, 0), signal=0.3)
+    adapter(x[:400])
+    before, prior = adapter.predict(x[400:]), adapter.prior
+    adapter.label(range(400), y[:400])
+    assert abs(adapter.prior[0] - 0.8) < abs(prior[0] - 0.8) / 3
+    losses = [nn.functional.cross_entropy(logits, y[400:]) for logits in (before, adapter.predict(x[400:]))]
+    assert losses[1] < 0.7 * losses[0]
+
+
+def test_the_residual_is_where_the_posterior_is_flat():
+    draws = torch.Generator().manual_seed(0)
+    units, logits = nn.functional.normalize(torch.randn(12, 3, generator=draws)), torch.randn(12, 3, generator=draws)
+    kernel, given = teaching.similarity(units, units) + 0.1 * torch.eye(12), torch.eye(3).repeat(4, 1)
+    residual = (kernel @ teaching.mode(kernel, logits, given)).requires_grad_()
+    chance = ((logits + residual).softmax(1) * given).sum(1) * 0.8 + 0.2 / 3
+    (chance.log().sum() - (residual * torch.linalg.solve(kernel, residual)).sum() / 2).backward()
+    assert residual.grad.abs().max() < 2e-3
+
+
+def test_many_classes_and_wide_features_are_taught_in_little_memory():
+    draws = torch.Generator().manual_seed(0)
+    head = nn.Linear(1500, 300, bias=False)
+    head.weight.data = torch.randn(300, 1500, generator=draws) / 1500**0.5
+    x = 6 * head.weight.data[7] + 0.05 * torch.randn(60, 1500, generator=draws)
+    x[1::2] -= 12 * head.weight.data[7]
+    adapter = ofu.Online(nn.Sequential(head), "lame")
+    assert (adapter(x)[::2].argmax(1) == 7).all()
+    adapter.label(range(0, 40, 2), [299] * 20)
+    assert (adapter.predict(x[40::2]).argmax(1) == 299).all()
+    assert size_of(adapter.state_dict()) < 1.5e6
+
+
+def test_folding_keeps_inner_products():
+    x = nn.functional.normalize(torch.rand(20, 2000, generator=torch.Generator().manual_seed(0)))
+    folded = memory.unpack(memory.pack(memory.fold(x, memory.signs_for(2000))))
+    assert (folded @ folded.T - x @ x.T).abs().max() < 0.2
+
+
+def size_of(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return file.tell()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fth", "auto"])
+def test_reading_and_resuming_change_nothing(method, tmp_path):
+    x, y = sample(420, signal=0.6)
+
+    def run(disturbed):
+        adapter, results, asked = online(method), [], []
+        for step, part in enumerate(x.split(7)):
+            results.append(adapter(part))
+            if disturbed:
+                flags = adapter.last.unfamiliar
+                assert adapter.signals["unfamiliar"] >= flags.sum() / 1000
+            if disturbed and step % 13 == 3:
+                adapter.save(tmp_path / "state.ckpt")
+                adapter = copy.deepcopy(ofu.Online.load(tmp_path / "state.ckpt", clusters.model()))
+            if step % 10 == 9:
+                adapter.label(asked, y[asked])
+                asked = adapter.review(9)
+        return torch.cat(results), asked, adapter.signals
+
+    plain, disturbed = run(False), run(True)
+    assert torch.equal(plain[0], disturbed[0])
+    assert plain[1:] == disturbed[1:]
+
+
+@pytest.mark.slow
+def test_the_state_stops_growing():
+    adapter, sizes, (x, y) = online(label_memory=2000), [], sample(1000)
+    for _ in range(8):
+        adapter(x)
+        asked = adapter.review(500)
+        adapter.label(asked[:100], y[[row % 1000 for row in asked[:100]]])
+        sizes.append(size_of(adapter.state_dict()))
+    assert sizes[-1] < 1.01 * sizes[4]
