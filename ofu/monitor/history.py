@@ -96,11 +96,12 @@ class History:
         if not (count := min(count, len(positions))):
             return []
         rows = self.recent.read(positions, "features", "size", "margin")
+        likeness = self.ledger.read(positions, "likeness")["likeness"]
         features, queued = unpack(rows), self.queue.examples(space, labelled=False)
         known = unpack(take(queued, slice(-EXAMPLES, None))) if queued else features[:0]
         units, known = (directions(part, features.mean(0)) for part in (features, known))
         chosen, priorities = draw(
-            rows["margin"], units, known, count, generator(seed, "review", self.reviews)
+            rows["margin"], likeness, units, known, count, generator(seed, "review", self.reviews)
         )
         self.ledger.write(positions, {"priority": priorities})
         self.ledger.write(positions[chosen], {"reviewed": torch.ones(count, dtype=torch.bool)})

@@ -15,8 +15,8 @@ FAMILIAR = 0.98
 """A mean likeness above this is not a shift."""
 SHIFTED = 0.92
 """A mean likeness under this is one for certain."""
-PER_OVERRULED = 3.4
-PER_UNLIKENESS = 0.0
+PER_OVERRULED = 2.5
+PER_UNLIKENESS = 1.0
 SCALES = torch.linspace(-2.2, 0.8, 16).exp()
 
 

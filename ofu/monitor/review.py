@@ -13,6 +13,7 @@ EXAMPLES = 400
 """The latest labelled images that teach."""
 EVEN_SHARE = 0.2
 """This share of each draw is spread evenly. Labels say nothing about images that could not be chosen."""
+STRANGENESS = 0.2
 POOL = 256
 """A review chooses among the images since the last one, and at least this many."""
 
@@ -24,14 +25,19 @@ class Draw(NamedTuple):
     """Each image's chance at the last draw that it took part in, over an even chance."""
 
 
-def draw(margins: Tensor, units: Tensor, known: Tensor, count: int, generator: torch.Generator) -> Draw:
+def draw(
+    margins: Tensor, likeness: Tensor, units: Tensor, known: Tensor, count: int, generator: torch.Generator
+) -> Draw:
     """Choose `count` of some images at random, preferring those whose label would teach most.
 
-    Those are images with a small margin between their two likeliest classes, with many others like them, and
-    with none like them among the `known` ones or those drawn before. `units` and `known` are `directions`.
+    Those are doubtful images, with many others like them, and with none like them among the `known` ones or
+    those drawn before. An image is doubtful if its two likeliest classes are close, or if it is unlike the
+    source, where confidence means less. `units` and `known` are `directions`.
     """
     alike = similarity(units, units)
-    worth = (1 - margins).clamp_min(0) ** 3 * alike.mean(1) + 1e-12
+    worth = ((1 - margins).clamp_min(0) ** 3 + STRANGENESS * (1 - likeness).clamp_min(0) ** 2) * alike.mean(
+        1
+    ) + 1e-12
     covered = similarity(units, known).amax(1) if len(known) else torch.zeros(len(units))
     remaining, priorities, chosen = torch.ones(len(units), dtype=torch.bool), torch.ones(len(units)), []
     for _ in range(count):

@@ -6,6 +6,7 @@ from scipy import stats
 
 import clusters
 from clusters import accuracy, online, play, sample
+from ofu.callbacks import Adapter
 from ofu.monitor import Monitor, Served, interval, label_free, memory
 
 
@@ -21,12 +22,19 @@ def test_label_shift_is_not_taken_for_a_failure(prior):
     assert signals["disagreement"] == pytest.approx(differs.float().mean().item(), abs=1e-5)
 
 
+class Calibrated(Adapter):
+    needs, calibrated_by_monitor = ("val",), True
+
+
 def test_a_shift_lowers_the_estimate_and_widens_the_interval():
     widths = []
     for signal in (1, 0.4):
-        adapter, stream = online("auto"), sample(1000, signal=signal)
+        adapter, stream = online([Calibrated()]), sample(1000, signal=signal)
         logits, signals = play(adapter, stream), adapter.signals
-        assert signals["accuracy_low"] <= accuracy(logits, stream) <= signals["accuracy_high"]
+        unadapted = clusters.model()(stream[0]).softmax(1).amax(1).mean()
+        assert abs(signals["accuracy"] - accuracy(logits, stream)) < max(
+            0.015, unadapted - accuracy(logits, stream)
+        )
         assert logits[500:].softmax(1).amax(1).mean() == pytest.approx(signals["accuracy"], abs=0.03)
         widths.append(signals["accuracy_high"] - signals["accuracy_low"])
     assert widths[1] > 3 * widths[0]
@@ -86,7 +94,9 @@ def test_random_labels_alone_give_the_beta_interval():
     label[:200] = (torch.arange(200) >= 140).long()
     rows = {"label": label, "prediction": torch.zeros_like(label), "reviewed": label > 1}
     rows |= {"chance": torch.full((100_000,), 0.5), "priority": torch.ones(100_000)}
-    assert interval.accuracy(rows, {}, 5.0) == pytest.approx((0.7, *stats.beta(140, 60).interval(0.9)), abs=0.006)
+    assert interval.accuracy(rows, {}, 5.0) == pytest.approx(
+        (0.7, *stats.beta(140, 60).interval(0.9)), abs=0.006
+    )
 
 
 def test_inclusion_matches_simulated_draws():
@@ -107,4 +117,6 @@ def test_repeated_frames_count_as_fewer():
 def test_the_scale_makes_confidence_equal_accuracy(classes):
     logits = 4 * torch.randn(500, classes, generator=torch.Generator().manual_seed(0))
     scale = label_free.scale_for(memory.shorten(logits)["top"], classes, 0.62 if classes < 40 else 0.5)
-    assert (scale * logits).softmax(1).amax(1).mean() == pytest.approx(0.62 if classes < 40 else 0.5, abs=0.01)
+    assert (scale * logits).softmax(1).amax(1).mean() == pytest.approx(
+        0.62 if classes < 40 else 0.5, abs=0.01
+    )

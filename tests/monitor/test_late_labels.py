@@ -118,7 +118,10 @@ def test_labels_teach_the_class_mix_and_the_calibration():
 
 def test_the_residual_is_where_the_posterior_is_flat():
     draws = torch.Generator().manual_seed(0)
-    units, logits = nn.functional.normalize(torch.randn(12, 3, generator=draws)), torch.randn(12, 3, generator=draws)
+    units, logits = (
+        nn.functional.normalize(torch.randn(12, 3, generator=draws)),
+        torch.randn(12, 3, generator=draws),
+    )
     kernel, given = teaching.similarity(units, units) + 0.1 * torch.eye(12), torch.eye(3).repeat(4, 1)
     residual = (kernel @ teaching.mode(kernel, logits, given)).requires_grad_()
     chance = ((logits + residual).softmax(1) * given).sum(1) * 0.8 + 0.2 / 3
