@@ -5,8 +5,8 @@ import torch
 from scipy import stats
 
 import clusters
+import ofu
 from clusters import accuracy, online, play, sample
-from ofu.callbacks import Adapter
 from ofu.monitor import Monitor, Served, interval, label_free, memory
 
 
@@ -22,7 +22,7 @@ def test_label_shift_is_not_taken_for_a_failure(prior):
     assert signals["disagreement"] == pytest.approx(differs.float().mean().item(), abs=1e-5)
 
 
-class Calibrated(Adapter):
+class Calibrated(ofu.Adapter):
     needs, calibrated_by_monitor = ("val",), True
 
 

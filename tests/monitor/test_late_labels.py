@@ -16,7 +16,7 @@ from ofu.monitor import memory, teaching
 
 
 def test_every_label_is_counted_once_and_a_change_replaces_the_score():
-    adapter, (x, y) = online("source"), sample(4)
+    adapter, (x, _) = online("source"), sample(4)
     predicted = adapter(x, ids=["a", "b", 7, Path("café")]).argmax(1)
     assert adapter.last.ids == ["a", "b", 7, "café"]
     wrong = (predicted + 1) % 4
@@ -31,7 +31,7 @@ def test_every_label_is_counted_once_and_a_change_replaces_the_score():
 
 @pytest.mark.parametrize("name", [int, "frame {}".format])
 def test_ids_expire_but_those_from_review_do_not(name):
-    adapter, (x, y) = online(label_memory=100), sample(2500)
+    adapter, (x, _) = online(label_memory=100), sample(2500)
     ids = [name(row) for row in range(2500)]
     adapter(x[:50], ids=ids[:50])
     (asked,) = adapter.review(1)
