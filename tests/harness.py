@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader
 import ofu
 import toys
 from ofu.drivers.loop.adaptation_loop import AdaptationLoop
-from ofu.drivers.loop.deployed import Deployed
+from ofu.drivers.loop.feedback import Feedback
+from ofu.drivers.loop.module import AdaptingClassifier
 from ofu.drivers.loop.recorder import Recorder
+from ofu.drivers.loop.states import States
 from ofu.engine.engine import Engine
 from ofu.engine.precision import Precision
 from ofu.methods import make_method
@@ -147,11 +149,12 @@ def looped(case, out, labels=LABELS):
     given = keywords(case)
     method, setup = make_method(given.pop("method"), given)
     engine = Engine(toys.model(), method, setup, Precision("32-true", torch.device("cpu")))
-    module = Deployed(engine, Normalisation(), score_source=True)
+    module = AdaptingClassifier(States(engine), Normalisation(), score_source=True)
     engine.start_from_source()
     engine.predict(BATCHES[0][:0])
     collect = _Collect()
-    AdaptationLoop(trainer(collect), Recorder(out, engine, _Fixed(labels), list("abc"), {})).adapt(module)
+    feedback, about = Feedback(out, module.states, "abc"), {"classes": list("abc"), "protocol": {}}
+    AdaptationLoop(trainer(collect), Recorder(out, module, _Fixed(labels), feedback, about)).adapt(module)
     return torch.cat(collect.logits)
 
 

@@ -1,6 +1,5 @@
 """The `out` folder of a run, its logger and its Trainer."""
 
-import json
 import shutil
 import sys
 import tempfile
@@ -20,7 +19,6 @@ from ofu.cli.program import Config, given
 from ofu.drivers.loop.csv_log import CsvLog
 from ofu.errors import OfuError
 from ofu.options import defaults_of
-from ofu.storage import replacing
 
 _OURS = ("logger", "callbacks", "enable_checkpointing", "default_root_dir")
 TRAINER_KEYS = dict.fromkeys(name for name in defaults_of(Trainer.__init__) if name not in _OURS)
@@ -64,11 +62,6 @@ def clear_out(config: Config, files: Sequence[str]) -> None:
         if path.is_dir():
             shutil.rmtree(path)
         path.unlink(missing_ok=True)
-
-
-def write_json(content: Any, path: Path) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(json.dumps(content, indent=1) + "\n")
 
 
 @contextmanager

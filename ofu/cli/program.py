@@ -98,6 +98,11 @@ def in_sweep() -> bool:
     return HydraConfig.get().mode == RunMode.MULTIRUN
 
 
+def comparing() -> bool:
+    """Whether this job is one of `experiment=compare`."""
+    return bool(HydraConfig.get().runtime.choices.get("experiment") == "compare")
+
+
 def overridden() -> list[str]:
     """The keys named on this job's command line."""
     return [item.split("=")[0].lstrip("+~") for item in HydraConfig.get().overrides.task]

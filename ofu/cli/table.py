@@ -4,8 +4,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ofu.data.table import is_table
 from ofu.report import find_runs, group_runs
 from ofu.report.runs import method_label
+
+_SAID_ELSEWHERE = ("skipped", "accuracy", "accuracy_low", "accuracy_high", "frozen_accuracy")
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -37,21 +40,39 @@ def sweep_tables(folders: Sequence[Path]) -> Iterator[str]:
             yield f"\n{group.title}\n{table([['Method', 'error %', 'frozen %', 'seeds'], *rows])}"
 
 
+def _with_labels(summary: dict[str, Any]) -> str:
+    from_table = is_table(str(summary["config"]["stream"]["path"]))
+    return "that have a label" if from_table else "in folders named after a class"
+
+
+def _estimate(signals: dict[str, float]) -> str:
+    if "accuracy" not in signals:
+        return ""
+    frozen = f", against {signals['frozen_accuracy']:.0%} frozen" if "frozen_accuracy" in signals else ""
+    interval = f"90% interval {signals['accuracy_low']:.0%} to {signals['accuracy_high']:.0%}"
+    return f"\nEstimated accuracy on the latest images: {signals['accuracy']:.0%} ({interval}){frozen}."
+
+
 def closing_table(summary: dict[str, Any]) -> str:
     """Errors beside the frozen model's; without labels, the classes that the stream now holds most of."""
     signals = ", ".join(
-        f"{name.replace('_', ' ')} {value:.3g}"
+        f"{name.replace('_', ' ')} {value:{',.0f' if value >= 100 else '.3g'}}"
         for name, value in summary["signals"].items()
-        if name != "skipped"
+        if name not in _SAID_ELSEWHERE and (value or name != "labels")
     )
     footer = f"{summary['samples']:,} images in {summary['seconds']:.1f} s; {signals}."
+    footer += _estimate(summary["signals"])
     if summary["skipped"]:
         footer += f" Skipped {summary['skipped']} unreadable file(s), which summary.json names."
     if "error" in summary:
         if summary["labelled"] < summary["samples"]:
-            footer += f" The errors are over the {summary['labelled']:,} in folders named after a class."
+            footer += f" The errors are over the {summary['labelled']:,} {_with_labels(summary)}."
+        if summary.get("sorted_by_class"):
+            footer += " The images were played class by class, which flatters adapting."
+        streams = {name or "(no stream)": part for name, part in summary.get("streams", {}).items()}
         parts = {
             **(summary["corruptions"] if len(summary["corruptions"]) > 1 else {}),
+            **{name: part for name, part in streams.items() if "error" in part},
             "whole stream": summary,
         }
         rows = [

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import math
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ WINDOW = 1000
 """The images that an estimate of the accuracy covers."""
 POINTS, LISTED_ALERTS, SHOWN_IMAGES = 300, 20, 24
 LARGEST_THUMBNAIL = 100_000
+THUMBNAIL_ARCHIVE = "thumbnails.zip"
+"""A run of adapt.py keeps its thumbnails in one file, under the same names."""
 BAND = "#d3e3f7"
 ALERTS = {
     "accuracy_fell": "Accuracy fell",
@@ -143,10 +146,11 @@ class Monitoring:
         return tag("li", self._picture(row), tag("b", guess), row.sample)
 
     def _picture(self, row: ReviewRow) -> Element:
+        path, archive = thumbnail_path(self.folder, row.key), self.folder / THUMBNAIL_ARCHIVE
         try:
-            with thumbnail_path(self.folder, row.key).open("rb") as file:
+            with (zipfile.Path(archive, path.name) if archive.exists() else path).open("rb") as file:
                 data = base64.b64encode(file.read(LARGEST_THUMBNAIL)).decode()
-        except OSError:
+        except (OSError, zipfile.BadZipFile):
             return tag("span", "no thumbnail")
         return tag("img", src=f"data:image/jpeg;base64,{data}", alt=row.sample)
 

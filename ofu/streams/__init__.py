@@ -1,1 +1,1 @@
-"""Sources of unlabeled batches: simulated shifts, and folders of files."""
+"""Sources of unlabeled batches: simulated shifts, folders, tables, watched folders and videos."""

@@ -28,7 +28,15 @@ def adapt(toy_ckpt, tmp_path):
 def test_the_files_agree_with_each_other_and_with_online(adapt, toy_ckpt, toy_folder):
     out, trained = adapt("method=flhftl"), ofu.load_model(toy_ckpt)
     table, totals = rows(out / "predictions.csv"), summary(out)
-    assert list(table[0]) == ["step", "sample", "prediction", "confidence", "label"]
+    assert list(table[0]) == [
+        "step",
+        "sample",
+        "prediction",
+        "confidence",
+        "label",
+        "source_prediction",
+        "unfamiliar",
+    ]
     assert {row["sample"] for row in table} <= {*trained.split["test"]}
 
     def read(names):
@@ -43,6 +51,7 @@ def test_the_files_agree_with_each_other_and_with_online(adapt, toy_ckpt, toy_fo
     assert totals["samples"] == 200
     assert totals["error"] == pytest.approx((predicted != y).double().mean())
     assert totals["source_error"] == pytest.approx((trained.model(x).argmax(1) != y).double().mean())
+    assert [row["source_prediction"] for row in table] == [CLASSES[k] for k in trained.model(x).argmax(1)]
     pairs = Counter(zip(y.tolist(), predicted.tolist(), strict=True))
     assert totals["confusion"] == [[pairs[i, j] for j in range(3)] for i in range(3)]
     assert {"config", "weights_sha256", "versions", "marginal_kl"} <= {*totals}
@@ -163,6 +172,9 @@ def test_resumed_equals_uninterrupted(adapt, method):
     # As a kill leaves it: rows past the checkpoint, the last of them torn.
     for name in ("predictions.csv", "metrics.csv"):
         (out / name).write_bytes((whole / name).read_bytes()[:-9])
+    state = torch.load(out / "adapter.ckpt", weights_only=True)
+    state["run"]["predictions"]["closed"] = False
+    torch.save(state, out / "adapter.ckpt")
     assert_same_run(adapt(*common, "stream.steps=40", "resume=true"), whole)
 
 

@@ -33,7 +33,7 @@ def live(toy_ckpt, tmp_path):
 def test_only_new_files_are_handled_and_no_source_image_is_needed(live, tmp_path):
     arrive(tmp_path / "in", range(10, 30))
     first = live()
-    assert list(first[0]) == ["step", "sample", "prediction", "confidence"]
+    assert list(first[0]) == ["step", "sample", "prediction", "confidence", "source_prediction", "unfamiliar"]
     assert {row["prediction"] for row in first} <= {*CLASSES}
     assert live("resume=true") == first
     arrive(tmp_path / "in", range(30, 107))
@@ -234,7 +234,8 @@ def test_a_class_with_no_validation_image_is_named(outside, toy_folder, tmp_path
     torch.save(toys.model().state_dict(), tmp_path / "w.pt")
     root = shutil.copytree(toy_folder, tmp_path / "val", ignore=shutil.ignore_patterns("green"))
     arguments = [f"data.root={root}", f"model.classes={CLASSES}", "method=fth"]
-    assert "'green'" in outside(tmp_path / "w.pt", *arguments, how=refused)
+    with pytest.warns(UserWarning, match="no example of class 'green'"):
+        outside(tmp_path / "w.pt", *arguments, "stream.steps=1")
 
 
 @pytest.mark.parametrize("name", ["shufflenet_v2_x0_5", "timm/test_resnet"])

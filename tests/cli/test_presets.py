@@ -51,7 +51,7 @@ JOBS = {
 
 @pytest.mark.parametrize("size", ["paper", "small"])
 def test_every_preset_composes(size):
-    assert sorted([*JOBS, "finetune", "demo"]) == sorted(
+    assert sorted([*JOBS, "compare", "finetune", "demo"]) == sorted(
         path.stem for path in (CONF / "experiment").glob("*.yaml")
     )
     adapt_keys.register()

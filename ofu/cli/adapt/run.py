@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,52 +16,38 @@ from ofu import storage
 from ofu.cli.adapt.keywords import engine_keywords
 from ofu.cli.adapt.stream import check_stream, make_stream, protocol_of
 from ofu.cli.config.adapt_keys import RECORDER_KEYS, register
-from ofu.cli.config.unused_keys import warn_of_idle_keys, warn_of_idle_root
+from ofu.cli.config.unused_keys import warn_of_idle_root, warn_of_unused_keys
 from ofu.cli.deployment import Deployment
-from ofu.cli.outputs import check_out, clear_out, logging_to, make_trainer, shows_progress, write_json
+from ofu.cli.outputs import check_out, clear_out, logging_to, make_trainer, shows_progress
 from ofu.cli.program import Config, given, in_sweep, launch, overridden
 from ofu.cli.table import closing_table
+from ofu.drivers.factory import make_engine
 from ofu.drivers.loop.adaptation_loop import AdaptationLoop
 from ofu.drivers.loop.csv_log import CsvLog
-from ofu.drivers.loop.deployed import Deployed
+from ofu.drivers.loop.feedback import Feedback
+from ofu.drivers.loop.module import AdaptingClassifier
 from ofu.drivers.loop.progress import Progress
 from ofu.drivers.loop.recorder import Recorder
+from ofu.drivers.loop.states import States
 from ofu.engine.engine import Engine
 from ofu.engine.method import check_same
-from ofu.engine.precision import Precision
 from ofu.errors import NotNow, OfuError, one_line
-from ofu.methods import make_method
 from ofu.nn.models import is_import_path
-from ofu.nn.weights import save_weights
 
 log = logging.getLogger(__name__)
-FILES = ("summary.json", "predictions.csv", "metrics.csv", "adapter.ckpt")
+RESULTS = ("summary.json", "predictions.csv", "metrics.csv", "adapter.ckpt")
+SIDE_FILES = ("progress.json", "alerts.csv", "clock.csv", "thumbnails.zip", "wandb-id.txt")
 LIBRARIES = ("ofu", "torch", "torchvision", "lightning", "torchmetrics", "hydra-core", "numpy", "pillow")
 
 
 def adapt(config: Config) -> None:
     out = Path(config["out"])
-    resuming = check_out(config, FILES, "adapter.ckpt", foreign=("model.ckpt", "last.ckpt"))
+    resuming = check_out(config, RESULTS, "adapter.ckpt", foreign=("model.ckpt", "last.ckpt"))
     saved = _saved_run(out / "adapter.ckpt") if resuming else None
     check_stream(config["stream"], saved["run"]["protocol"] if saved else {})
-    show_progress = shows_progress(config)
     trainer = _trainer(config)
-    deployment = Deployment(config, "ckpt" in overridden(), saved)
-    trained = deployment.trained
-    engine = _engine(config, deployment, trainer)
-    warn_of_idle_root(deployment.data_name)
-    warn_of_idle_keys(config, engine.method.settings, trained.architecture["name"])
-    stream = make_stream(config, deployment, resuming=saved is not None)
-    module = Deployed(engine, trained.normalisation, bool(config["score_source"]) and stream.labelled)
-    protocol = protocol_of(config, deployment)
-    recorder = Recorder(
-        out, engine, stream, trained.classes, protocol, **{key: config[key] for key in RECORDER_KEYS}
-    )
-    if saved:
-        engine.load_state_dict(saved)
-        check_same(saved["run"]["protocol"], protocol)
-    else:
-        _start(engine, deployment)
+    module, recorder = _assemble(config, trainer, saved)
+    engine, stream = module.states.first, recorder.stream
     export = _export_path(config)
     if export:  # A method that can never be exported says so before the stream.
         with suppress(NotNow):
@@ -70,23 +57,65 @@ def adapt(config: Config) -> None:
     if saved:
         recorder.resume(saved["run"])
         CsvLog(out / "metrics.csv").drop_after(stream.position - 1)
-        log.info("Resuming after %d batches, with %d to come.", stream.position, stream.remaining())
-    elif config["resume"] and not in_sweep():
-        log.warning("%s holds no run to resume, so this one starts anew.", out)
-    clear_out(config, FILES[:1] if saved else (*FILES, "wandb-id.txt"))
-    if show_progress:
-        trainer.callbacks.append(Progress(recorder.scores))  # type: ignore[attr-defined]
+        to_come = "" if (count := stream.estimated()) is None else f", with {count} to come"
+        log.info("Resuming after %d batches%s.", stream.position, to_come)
+    else:
+        if config["resume"] and not in_sweep():
+            log.warning("%s holds no run to resume, so this one starts anew.", out)
+        recorder.feedback.review.clear()
+    clear_out(config, RESULTS[:1] if saved else (*RESULTS, *SIDE_FILES))
+    if shows_progress(config):
+        trainer.callbacks.append(Progress(recorder.scores, stream.estimated()))  # type: ignore[attr-defined]
+    if config["stream"]["watch"]:
+        log.info("Watching %s. Ctrl-C stops the run, and resume=true goes on.", config["stream"]["path"])
     loop = AdaptationLoop(trainer, recorder)
-    with _heeding_signals(loop, out), logging_to(config, "adapt", ["adapter.ckpt"]) as trainer.loggers:
-        loop.adapt(module)
-        if not loop.stopped_by:
-            module.to(engine.precision.device)  # The Trainer moves it to the CPU when it ends.
-            summary = _summary(config, recorder, trained.classes)
-            write_json(summary, out / "summary.json")
-    print(closing_table(summary), f"Results are in {out}", sep="\n")
-    if export:  # Last, since auto may refuse once the images have shifted.
-        save_weights(engine.export(), export)
-        print(f"Exported the weights to {export}")
+    with _heeding_signals(loop, out):
+        with logging_to(config, "adapt", ["adapter.ckpt"]) as trainer.loggers:
+            loop.adapt(module)
+            if loop.stopped_by and not config["stream"]["watch"]:  # A watch has no other end.
+                summary = None
+            elif stream.unreadable() and not recorder.scores.totals["samples"] and not loop.stopped_by:
+                raise OfuError(f"No image in {config['stream']['path']} could be read.")
+            else:
+                summary = recorder.finish()
+        if summary:
+            print(closing_table(summary), f"Results are in {out}", sep="\n")
+        if summary and export:  # Last, so that a refusal loses no result.
+            engine.export(export)
+            print(f"Exported the model to {export}")
+
+
+def _assemble(
+    config: Config, trainer: Trainer, saved: dict[str, Any] | None
+) -> tuple[AdaptingClassifier, Recorder]:
+    """The module, started or resumed, and its recorder. Nothing is written."""
+    out, deployment = Path(config["out"]), Deployment(config, "ckpt" in overridden(), saved)
+    trained = deployment.trained
+    engine = _engine(config, deployment, trainer)
+    warn_of_idle_root(deployment.data_name)
+    warn_of_unused_keys(config, engine.method.settings, trained.architecture["name"])
+    stream = make_stream(config, deployment, resuming=saved is not None)
+    states = States(engine)
+    module = AdaptingClassifier(states, trained.normalisation, config["score_source"])
+    labels = None if config["labels"] is None else Path(str(config["labels"])).expanduser()
+    feedback = Feedback(
+        out,
+        states,
+        trained.classes,
+        labels=labels,
+        review_share=config["review"]["share"],
+        **config["feedback"],
+    )
+    about: dict[str, Any] = {"classes": trained.classes, "protocol": protocol_of(config, deployment)}
+    recorder = Recorder(out, module, stream, feedback, about, **{key: config[key] for key in RECORDER_KEYS})
+    if saved:
+        states.load_state_dict(saved)
+        check_same(saved["run"]["protocol"], about["protocol"])
+    else:
+        engine.start_from_source()
+        engine.predict(torch.empty(0, trained.geometry.channels, *(trained.geometry.size or ())))
+    about |= _description(config, engine) | ({"sorted_by_class": True} if stream.sorted_by_class else {})
+    return module, recorder
 
 
 @contextmanager
@@ -107,7 +136,13 @@ def _heeding_signals(loop: AdaptationLoop, out: Path) -> Iterator[None]:
 
 
 def _saved_run(path: Path) -> dict[str, Any]:
-    state = storage.read(path)
+    try:
+        state = storage.read(path)
+    except OfuError as error:
+        raise OfuError(
+            f"{error} Put back a copy of it, or start again with another out=, which keeps this run's "
+            "predictions, or with overwrite=true in place of resume=true."
+        ) from error
     storage.check_stamp(state, "adapter", path)
     if "run" not in state:
         raise OfuError(
@@ -128,28 +163,31 @@ def _trainer(config: Config) -> Trainer:
 
 def _engine(config: Config, deployment: Deployment, trainer: Trainer) -> Engine:
     trained, device = deployment.trained, trainer.strategy.root_device
-    keywords = engine_keywords(config, deployment, device)
-    method, setup = make_method(config["method"]["name"], keywords, oracles=deployment.stream_path is None)
-    model = trainer.precision_plugin.convert_module(trained.model).to(device)
-    # Code that we do not know may call view() on its activations, which needs the usual layout.
-    if not is_import_path(trained.architecture["name"]):
-        model.to(memory_format=torch.channels_last)
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
-    return Engine(model, method, setup, Precision(trainer.precision, device, scaler))
-
-
-def _start(engine: Engine, deployment: Deployment) -> None:
-    engine.start_from_source()
-    geometry = deployment.trained.geometry
-    engine.predict(torch.empty(0, geometry.channels, *(geometry.size or ())))
+    return make_engine(
+        trained.model,
+        config["method"]["name"],
+        precision=trainer.precision,
+        device=device,
+        channels_last=None if is_import_path(trained.architecture["name"]) else True,
+        scaler=getattr(trainer.precision_plugin, "scaler", None),
+        oracles=deployment.stream_path is None,
+        copy=False,
+        **engine_keywords(config, deployment, device),
+    )
 
 
 def _export_path(config: Config) -> Path | None:
     if config["export"] is None:
         return None
     path = Path(str(config["export"])).expanduser()
-    if path.suffix not in (".safetensors", ".pt", ".pth"):
-        raise OfuError(f"export must name a .safetensors, .pt or .pth file, not {path}.")
+    if path.suffix not in (".safetensors", ".pt", ".pth", ".onnx"):
+        raise OfuError(f"export must name a .safetensors, .pt, .pth or .onnx file, not {path}.")
+    if path.suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise OfuError("Exporting to ONNX needs its packages. Run: pip install 'ofu[onnx]'")
+    if config["stream"]["separate"]:
+        raise OfuError(
+            "With stream.separate=true each stream has its own correction, so none can be exported."
+        )
     weights = config["model"]["weights"]
     if path.exists() and (
         not (config["resume"] or config["overwrite"])
@@ -161,15 +199,11 @@ def _export_path(config: Config) -> Path | None:
     return path
 
 
-def _summary(config: Config, recorder: Recorder, classes: list[str]) -> dict[str, Any]:
-    engine = recorder.engine
+def _description(config: Config, engine: Engine) -> dict[str, Any]:
+    """What was run, for the summary."""
     return {
-        **storage.stamp("summary"),
-        **recorder.summary(),
-        "classes": classes,
         "source_prior": engine.context.source_prior.tolist(),
         "method": {"name": engine.method.name, **engine.method.settings},
-        "protocol": recorder.protocol,
         "config": {**config, "trainer": given(config["trainer"])},
         "device": str(engine.precision.device),
         "precision": engine.precision.name,

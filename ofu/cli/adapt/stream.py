@@ -1,5 +1,6 @@
 """The stream that adapt.py's config describes."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -7,14 +8,22 @@ import torch
 
 from ofu.cli.config.adapt_keys import without_name
 from ofu.cli.deployment import Deployment
-from ofu.cli.program import Config
+from ofu.cli.program import Config, comparing
+from ofu.data.files import is_image
+from ofu.data.table import is_table
+from ofu.drivers.loop.states import MAX_STREAMS
 from ofu.errors import OfuError, check_choice, check_number
 from ofu.inputs.setup import Setup
 from ofu.limits import MAX_BATCH, MAX_BATCH_VALUES, check_limit
+from ofu.streams import video
 from ofu.streams.batch import Stream
-from ofu.streams.files import FileStream
+from ofu.streams.files import FileStream, TableStream
+from ofu.streams.recorded import RecordedStream
 from ofu.streams.shifts import SHIFTS
 from ofu.streams.simulated import Corruptions, OfficialPool, Pool, SimulatedStream
+from ofu.streams.watch import WatchedFolder
+
+log = logging.getLogger(__name__)
 
 
 def check_stream(stream: Config, saved: dict[str, Any]) -> None:
@@ -22,10 +31,21 @@ def check_stream(stream: Config, saved: dict[str, Any]) -> None:
     check_number("stream.batch_size", stream["batch_size"], 1, whole=True)
     check_limit("stream.batch_size", stream["batch_size"], MAX_BATCH)
     check_choice("stream.split", stream["split"], ("test", "val"))
-    for key in ("steps", "horizon"):
+    for key in ("steps", "horizon", "every"):
         if stream[key] is not None:
             check_number(f"stream.{key}", stream[key], 1, whole=True)
+    if stream["wait"] is not None:
+        check_number("stream.wait", stream["wait"])
+    if stream["workers"] is not None:
+        check_number("stream.workers", stream["workers"], 0, 256, whole=True)
+    if not isinstance(stream["shuffle"], bool | None):
+        raise OfuError(f"stream.shuffle must be true or false, not {stream['shuffle']!r}.")
     simulated = stream["path"] is None
+    for key in ("watch", "separate"):
+        if simulated and stream[key]:
+            raise OfuError(f"stream.{key}=true needs stream.path=.")
+    if saved and stream["separate"] != (before := saved.get("stream.separate", False)):
+        raise OfuError(f"Cannot resume: the run began with stream.separate={str(before).lower()}.")
     stream["horizon"] = (
         stream["horizon"] or saved.get("stream.horizon") or (simulated and stream["steps"]) or Setup.horizon
     )
@@ -34,6 +54,24 @@ def check_stream(stream: Config, saved: dict[str, Any]) -> None:
 
 
 def make_stream(config: Config, deployment: Deployment, resuming: bool) -> Stream:
+    stream = _stream(config, deployment)
+    if not resuming:
+        stream.check_readable()
+    if not stream.labelled and (comparing() or config["feedback"]["share"]):
+        raise OfuError(
+            f"{'Comparing methods' if comparing() else 'feedback.share'} needs labels, and "
+            f"{deployment.stream_path} has none. Give a table with a label column, or class folders."
+        )
+    if stream.sorted_by_class:
+        log.warning(
+            "%s is played class by class, in the order that it has. No real stream is like that, and it can "
+            "double the gain from adapting. Add stream.shuffle=true, or give a table in time order.",
+            deployment.stream_path,
+        )
+    return stream
+
+
+def _stream(config: Config, deployment: Deployment) -> Stream:
     trained, options = deployment.trained, config["stream"]
     shape = (trained.geometry.channels, *(trained.geometry.size or ()))
     check_limit(
@@ -44,10 +82,8 @@ def make_stream(config: Config, deployment: Deployment, resuming: bool) -> Strea
     corruptions = Corruptions(**settings)
     common = {"steps": options["steps"], "batch_size": options["batch_size"], "seed": config["seed"]}
     if deployment.stream_path is not None:
-        files = FileStream(deployment.stream_path, trained.classes, trained.geometry, corruptions, **common)
-        if not files.files and not resuming:
-            raise OfuError(f"{deployment.stream_path} holds no images.")
-        return files
+        arguments = (deployment.stream_path, trained.classes, trained.geometry, corruptions)
+        return _recorded(options, *arguments, **common)
     pool: Pool
     if official is None:
         pool = Pool(getattr(deployment.splits, options["split"]), corruptions)
@@ -66,6 +102,39 @@ def make_stream(config: Config, deployment: Deployment, resuming: bool) -> Strea
     )
 
 
+def _recorded(options: Config, path: Path, *arguments: Any, **keywords: Any) -> RecordedStream:
+    """A folder, a table or a video, by what `path` is."""
+    keywords |= {key: options[key] for key in ("separate", "workers")}
+    if not path.exists():
+        raise OfuError(f"{path} does not exist. Check stream.path=.")
+    if options["watch"]:
+        if comparing() or not path.is_dir():
+            raise OfuError(f"stream.watch=true follows a folder in a single run. It cannot take {path} here.")
+        return WatchedFolder(path, *arguments, wait=options["wait"], **keywords)
+    if not path.is_dir() and path.suffix.lower() in video.SUFFIXES:
+        if options["separate"]:
+            raise OfuError("A video is one stream, so it cannot take stream.separate=true.")
+        return video.VideoStream(path, *arguments, every=options["every"], **keywords)
+    if not (path.is_dir() or is_table(path)):
+        advice = " For one image, give its folder." if is_image(path.name) else ""
+        raise OfuError(f"{path} is not a folder, a .csv table, or a video such as .mp4.{advice}")
+    stream = (FileStream if path.is_dir() else TableStream)(path, *arguments, **keywords)
+    if options["shuffle"] is None and comparing() and path.is_dir() and stream.sorted_by_class:
+        log.warning("The class folders in %s are shuffled. A table in time order would tell more.", path)
+        options["shuffle"] = True
+    if options["shuffle"]:
+        stream.shuffle()
+    if options["separate"]:
+        check_limit(
+            "The number of separate streams", len({item.stream for item in stream.items}), MAX_STREAMS
+        )
+    elif (count := len({item.stream for item in stream.items})) > 1:
+        log.info(
+            "The %d streams in %s share one state. stream.separate=true gives each its own.", count, path
+        )
+    return stream
+
+
 def protocol_of(config: Config, deployment: Deployment) -> dict[str, Any]:
     """What decides which images the model sees. Runs are comparable, and resumable, where this agrees."""
     stream, simulated = config["stream"], deployment.stream_path is None
@@ -75,6 +144,7 @@ def protocol_of(config: Config, deployment: Deployment) -> dict[str, Any]:
         "preprocessing": deployment.trained.preprocessing(),
         "corruption": config["corruption"],
     }
+    protocol |= {f"stream.{key}": stream[key] for key in ("separate", "shuffle") if stream[key]}
     if simulated:
         protocol |= {f"stream.{key}": stream[key] for key in ("batch_size", "reset", "split")}
         protocol |= {"shift": config["shift"], "data": deployment.data_name}

@@ -1,13 +1,29 @@
 """Warnings for keys on the command line that the run will not use: another key was likely forgotten."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from ofu.cli.program import Config, in_sweep, overridden
 from ofu.methods import shared_options
+from ofu.streams import video
 
 log = logging.getLogger(__name__)
 _SIMULATED = ("shift", "stream.split", "stream.reset", "corruption.root")
+_NEEDS: dict[str, tuple[Callable[[Config], object], str]] = {
+    "stream.every": (lambda config: _is_video(config), "unless stream.path is a video"),
+    "stream.wait": (lambda config: config["stream"]["watch"], "without stream.watch=true"),
+    "stream.shuffle": (
+        lambda config: config["stream"]["path"] and not (config["stream"]["watch"] or _is_video(config)),
+        "on a simulated stream, a watched folder or a video",
+    ),
+    "feedback.delay": (lambda config: config["feedback"]["share"], "without feedback.share"),
+    "review.share": (lambda config: not config["feedback"]["share"], "with feedback.share"),
+}
+"""Keys that count only where a condition holds, and the words for where it does not."""
+
+
+def _is_video(config: Config) -> bool:
+    return str(config["stream"]["path"]).lower().endswith(video.SUFFIXES)
 
 
 def warn_of_idle_root(data: str | None) -> None:
@@ -15,19 +31,21 @@ def warn_of_idle_root(data: str | None) -> None:
         log.warning("The bundled images are used, not data.root. For your own, add data=folder.")
 
 
-def warn_of_idle_keys(config: Config, settings: Collection[str], architecture: str) -> None:
+def warn_of_unused_keys(config: Config, settings: Collection[str], architecture: str) -> None:
     """`settings` names the options that the method took. A sweep shares its keys among unlike jobs."""
     if not in_sweep():
-        for key, reason in _idle(config, settings, architecture):
+        for key, reason in _unused(config, settings, architecture):
             log.warning("%s has no effect %s.", key, reason)
 
 
-def _idle(config: Config, settings: Collection[str], architecture: str) -> Iterator[tuple[str, str]]:
+def _unused(config: Config, settings: Collection[str], architecture: str) -> Iterator[tuple[str, str]]:
     for key in overridden():
         section, dot, _ = key.partition(".")
         option = key.replace(".", "_")
         if config["stream"]["path"] is not None and {key, section} & {*_SIMULATED}:
             yield key, "on the files in stream.path"
+        elif key in _NEEDS and not _NEEDS[key][0](config):
+            yield key, _NEEDS[key][1]
         elif key in ("model", "model.name") and config["model"]["name"] not in (None, architecture):
             yield key, f"with ckpt=, which holds a {architecture}"
         elif section == "corruption" and dot and config[section]["name"] == "none":

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ofu.cli.sweep.grid import Point, as_overrides
+from ofu.data.files import list_images
+from ofu.data.table import is_table
 from ofu.errors import OfuError
 from ofu.storage import replacing
 
@@ -28,14 +30,17 @@ NEUTRAL = (
 _ADDED = {"stream.separate": False, "stream.watch": False, "data.fast_decode": True}
 """Keys that the first release lacks. At these values they count as unset."""
 _CHOOSE_CKPT = ("dataset", "trained_with")
-_FILES = ("ckpt", "model.weights", "model.classes", "method.ensemble")
+_FILES = ("ckpt", "model.weights", "model.classes", "method.ensemble", "labels")
 _FOLDERS = ("data.root", "stream.path", "corruption.root", "corruption.frost_folder")
 _GROUPS = ("method", "ssl", "ods", "model", "data", "dataset", "shift", "corruption")
 _LONGEST_LABEL, _LONGEST_VALUE = 90, 24
 
 
-def fingerprint(config: dict[str, Any], digest: Callable[[Path], str]) -> str:
-    """A hash of all that decides a job's result. Weights count by content, so retraining makes a new job."""
+def fingerprint(config: dict[str, Any], digest: Callable[[Path], str], listings: bool = False) -> str:
+    """A hash of all that decides a job's result.
+
+    Weights and tables count by content, so retraining makes a new job. With `listings`, so do folders.
+    """
 
     def essence(key: str, value: Any) -> Any:
         if isinstance(value, dict):
@@ -46,7 +51,9 @@ def fingerprint(config: dict[str, Any], digest: Callable[[Path], str]) -> str:
         if isinstance(value, list):
             return [essence(key, item) for item in value]
         if value is not None and key in _FOLDERS:
-            return str(Path(str(value)).expanduser().resolve())
+            path = Path(str(value)).expanduser().resolve()
+            by_content = path.is_file() if is_table(path) else listings and path.is_dir()
+            return f"{path} {digest(path)}" if by_content else str(path)
         if isinstance(value, str) and key in _FILES and (file := weights_file(value)):
             return digest(file)
         return value
@@ -64,6 +71,9 @@ def weights_file(name: str) -> Path | None:
 
 
 def file_digest(path: Path) -> str:
+    """Of a file's bytes, or of the names of a folder's images."""
+    if path.is_dir():
+        return hashlib.sha256(ascii(list_images(path)).encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

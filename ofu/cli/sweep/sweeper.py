@@ -15,12 +15,14 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
+from ofu.cli.compare.verdict import METHOD_KEYS, compare
 from ofu.cli.sweep.differences import show_differences
 from ofu.cli.sweep.grid import Point, as_overrides, expand, points
 from ofu.cli.sweep.job import PRESET_KEYS, Job, file_digest, fingerprint, weights_file
 from ofu.cli.sweep.worker import Worker, exiting_on_sigterm
 from ofu.cli.table import sweep_tables
 from ofu.errors import OfuError, one_line
+from ofu.report.runs import method_label
 
 _ONE_A_SWEEP = ("out", "experiment", "size", "models", "overwrite")
 
@@ -52,6 +54,7 @@ class GridSweeper(Sweeper):
         self.context, self.task, self.master = hydra_context, task_function, config
         self.parser = OverridesParser.create(config_loader=hydra_context.config_loader)
         self.preset = config.get("preset") or {}
+        self.recommends = bool(self.preset.get("recommend"))
 
     def sweep(self, arguments: list[str]) -> None:
         planned = self._plan([*self.params, *arguments])
@@ -59,7 +62,32 @@ class GridSweeper(Sweeper):
         waiting = [job for job in jobs if self.master.overwrite or not job.finished()]
         skipped = len(jobs) - len(waiting)
         print(f"Sweep of {len(jobs)} jobs in {self.out}; {skipped} finished already.", file=sys.stderr)
-        failures = self._launch(waiting) if waiting else {}
+        if self.recommends:
+            failures = self._compare(jobs, waiting)
+        else:
+            failures = self._launch(waiting)
+            self._show(planned, failures)
+        for folder, reason in failures.items():
+            print(f"{folder.name}: {reason}", file=sys.stderr)
+        if failures:
+            names = ", ".join(folder.name for folder in failures)
+            print(f"error: {len(failures)} of {len(jobs)} jobs failed: {names}", file=sys.stderr)
+            sys.exit(1)
+        if not self.recommends:
+            print(f"All {len(jobs)} jobs are finished: {len(waiting)} ran, {skipped} skipped. See {self.out}")
+
+    def _compare(self, jobs: list[Job], waiting: list[Job]) -> dict[Path, str]:
+        """The frozen model's job runs first and alone, since what stops it would stop them all."""
+        for reason in self._launch([job for job in waiting if job is jobs[0]]).values():
+            raise OfuError(reason)
+        failures = self._launch([job for job in waiting if job is not jobs[0]])
+        finished = [job.folder for job in jobs if job.finished() and job.folder not in failures]
+        # A method that does not suit the model or the data says so before it writes a checkpoint.
+        unsuited = [job for job in jobs if job.folder in failures and not any(job.folder.glob("*.ckpt"))]
+        compare(finished, {_name_of(job): failures.pop(job.folder) for job in unsuited}, self.out)
+        return failures
+
+    def _show(self, planned: list[tuple[Point, Job]], failures: dict[Path, str]) -> None:
         pairs = [
             [points(side.split(), self.parser)[0] for side in pair] for pair in self.preset.get("compare", ())
         ]
@@ -68,13 +96,6 @@ class GridSweeper(Sweeper):
         ]
         print(*sweep_tables([folder for _, folder in done]), sep="\n")
         show_differences(done, pairs, self.out / "differences.csv")
-        for folder, reason in failures.items():
-            print(f"{folder.name}: {reason}", file=sys.stderr)
-        if failures:
-            names = ", ".join(folder.name for folder in failures)
-            print(f"error: {len(failures)} of {len(jobs)} jobs failed: {names}", file=sys.stderr)
-            sys.exit(1)
-        print(f"All {len(jobs)} jobs are finished: {len(waiting)} ran, {skipped} skipped. See {self.out}")
 
     @functools.cached_property
     def out(self) -> Path:
@@ -85,12 +106,15 @@ class GridSweeper(Sweeper):
     def _points(self, arguments: list[str]) -> list[Point]:
         if self.preset.get("program", self.program) != self.program:
             raise OfuError(f"This experiment is for {self.preset['program']}.py, not {self.program}.py.")
-        wanted = expand(_plain(self.preset.get("axes", {})), arguments, self.parser)
+        own_methods = self.recommends and any(item.startswith("method=") for item in arguments)
+        wanted = expand({} if own_methods else _plain(self.preset.get("axes", {})), arguments, self.parser)
         if not wanted:
             raise OfuError("No job has all of the values asked for.")
         for key in _ONE_A_SWEEP:
             if len({point.get(key) for point in wanted}) > 1:
                 raise OfuError(f"A sweep takes one value of {key}. Run it once for each.")
+        if self.recommends:
+            return _with_baseline(wanted)
         return wanted
 
     def _plan(self, arguments: list[str]) -> list[tuple[Point, Job]]:
@@ -100,7 +124,7 @@ class GridSweeper(Sweeper):
         for point in self._points(arguments):
             composed = self.context.config_loader.load_sweep_config(self.master, as_overrides(point))
             config = resolved(composed)
-            mark = fingerprint(config, digest)
+            mark = fingerprint(config, digest, listings=self.recommends)
             if mark not in by_settings:
                 name = composed.preset.get("folder") if self.preset else None
                 by_settings[mark] = Job.within(self.out, point, mark, self.result, name)
@@ -119,6 +143,8 @@ class GridSweeper(Sweeper):
 
     def _launch(self, jobs: list[Job]) -> dict[Path, str]:
         """Returns why each failed job did."""
+        if not jobs:
+            return {}
         worker = Worker(self.task, jobs, self.out)
         launcher = Plugins.instance().instantiate_launcher(self.context, worker, self.master)
         self.out.mkdir(parents=True, exist_ok=True)
@@ -134,6 +160,19 @@ class GridSweeper(Sweeper):
             lost = one_line(f"The launcher has no result for it. {type(error).__name__}: {error}")
             reasons = [None if job.finished() and not self.master.overwrite else lost[:300] for job in jobs]
         return {job.folder: reason for job, reason in zip(jobs, reasons, strict=True) if reason}
+
+
+def _with_baseline(wanted: list[Point]) -> list[Point]:
+    """The frozen model comes first, whichever methods were asked for. All must meet the same stream."""
+    shared = [{k: v for k, v in point.items() if k.partition(".")[0] not in METHOD_KEYS} for point in wanted]
+    for key in {key for point in shared for key in point}:
+        if len({point.get(key) for point in shared}) > 1:
+            raise OfuError(f"A comparison takes one value of {key}. Run it once for each.")
+    return [shared[0] | {"method": "source"}, *wanted]
+
+
+def _name_of(job: Job) -> str:
+    return method_label({"name": job.point.get("method", job.folder.name), **job.point})
 
 
 def register_sweeper(program: str, result: str) -> None:

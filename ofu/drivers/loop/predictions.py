@@ -1,80 +1,105 @@
 """`predictions.csv`, written as the stream goes and cut back to the checkpoint on resume."""
 
 import csv
-import itertools
+import io
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ofu.errors import OfuWarning
-from ofu.streams.batch import Batch
+from ofu.drivers.loop.csv_files import append_rows, as_text, from_text, keep_aside
+from ofu.streams.batch import Batch, Stream
 
 TAIL = 128
-
-
-def as_text(text: str) -> str:
-    """Put an apostrophe before anything that a spreadsheet would run as a formula."""
-    risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    return f"'{text}" if risky and not re.fullmatch(r"[+-]\d+", text) else text
+"""The bytes before the checkpoint's end of the file by which it is recognised."""
+FIRST_COLUMNS = ("step", "sample", "prediction", "confidence")
 
 
 class PredictionFile:
-    def __init__(self, path: Path, classes: Sequence[str], labelled: bool) -> None:
-        self.path, self.labelled = path, labelled
+    def __init__(self, path: Path, classes: Sequence[str], stream: Stream, with_source: bool) -> None:
+        self.path, self.stream = path, stream
+        optional = ["label"] * stream.labelled + ["source_prediction"] * with_source
+        self.columns = [*FIRST_COLUMNS, *optional, "unfamiliar", *stream.columns]
         # The last entry is for −1: an unknown label, or no prediction.
         self.classes = [*map(as_text, classes), ""]
+        self.closed = False
 
-    def open(self) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.file = self.path.open("a", newline="", encoding="utf-8", errors="backslashreplace")
-        self.writer = csv.writer(self.file)
-        if self.file.tell() == 0:
-            self.writer.writerow(["step", "sample", "prediction", "confidence", "label"][: 4 + self.labelled])
+    def write(
+        self, batch: Batch, predictions: Tensor, confidence: Tensor, source: Tensor | None, unfamiliar: Tensor
+    ) -> None:
+        count = len(predictions)
+        cells: dict[str, list[Any]] = {name: list(map(as_text, text)) for name, text in batch.columns.items()}
+        cells |= {
+            "step": [batch.step] * count,
+            "sample": list(map(as_text, batch.samples)),
+            "confidence": [f"{top:.6f}" for top in confidence.tolist()],
+            "unfamiliar": unfamiliar.long().tolist(),
+        }
+        for name, numbers in (
+            ("prediction", predictions),
+            ("label", batch.labels),
+            ("source_prediction", source),
+        ):
+            if numbers is not None:
+                cells[name] = [self.classes[k] for k in numbers.tolist()]
+        self.append(list(zip(*(cells.get(name, [""] * count) for name in self.columns), strict=True)))
 
-    def write(self, batch: Batch, predictions: Tensor, confidence: Tensor) -> None:
-        columns = zip(
-            batch.samples, predictions.tolist(), confidence.tolist(), batch.labels.tolist(), strict=True
-        )
-        self.writer.writerows(
-            (batch.step, as_text(sample), self.classes[k], f"{top:.6f}", self.classes[label])[
-                : 4 + self.labelled
-            ]
-            for sample, k, top, label in columns
-        )
-        self.file.flush()
-
-    def close(self) -> None:
-        self.file.close()
+    def append(self, rows: Sequence[Sequence[Any]]) -> None:
+        append_rows(self.path, self.columns, rows)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the file ends, once all of it is on disk. Before `open`, an empty file."""
+        """Where the file ends, once all of it is on disk."""
         length = 0
-        if hasattr(self, "file"):
-            self.file.flush()
-            os.fsync(self.file.fileno())
-            length = self.path.stat().st_size
-        return {"length": length, "tail": self._tail(length), "labelled": self.labelled}
+        if self.path.exists():
+            with self.path.open("ab") as file:
+                os.fsync(file.fileno())
+                length = file.tell()
+        return {"length": length, "tail": self._tail(length), "columns": self.columns, "closed": self.closed}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Drop the rows written after the checkpoint. A file that someone has edited is set aside, whole."""
+    def resume(self, state: dict[str, Any]) -> list[dict[str, str]]:
+        """Drop the rows that were written after the checkpoint, since their images will be played again.
+
+        Rows whose images are gone stay, and are returned. Whatever someone else has written is kept aside.
+        """
+        self.columns = state.get("columns") or [*FIRST_COLUMNS, *["label"] * state["labelled"]]
         if not self.path.exists():
-            return
-        if self._tail(state["length"]) == state["tail"]:
-            os.truncate(self.path, state["length"])
-            self.labelled = state["labelled"]
-            return
-        names = (self.path.with_stem(f"{self.path.stem}-{n}") for n in itertools.count(1))
-        kept = self.path.rename(next(name for name in names if not name.exists()))
-        warnings.warn(
-            f"{self.path} was edited, so it is kept as {kept.name} and a new one begun.",
-            OfuWarning,
-            stacklevel=2,
-        )
+            return []
+        if self._tail(state["length"]) != state["tail"]:
+            keep_aside(self.path, "a new one begun")
+            self.path.unlink()
+            return []
+        own, edited = self._rows_after(state["length"])
+        if edited or (own and state.get("closed")):
+            keep_aside(self.path, "the run goes on without the added rows")
+        own = [] if state.get("closed") else own
+        lost = self.stream.lost([from_text(row[1]) for row in own], self.path.stat().st_mtime)
+        kept = [row for row in own if from_text(row[1]) in lost]
+        os.truncate(self.path, state["length"])
+        self.append(kept)
+        return [dict(zip(self.columns, row, strict=True)) for row in kept]
+
+    def _rows_after(self, length: int) -> tuple[list[list[str]], bool]:
+        """The whole rows past `length` that a killed run wrote, and whether there is anything else."""
+        with self.path.open("rb") as file:
+            file.seek(length)
+            text = file.read().decode("utf-8", "replace")
+        whole, _, torn = text.rpartition("\n")
+        try:
+            rows = [row for row in csv.reader(io.StringIO(whole)) if row and row != self.columns]
+        except csv.Error:
+            return [], True
+        own = [row for row in rows if self._is_own(row)]
+        step = torn.partition(",")[0]
+        may_be_torn = not torn or (step.isdecimal() and (step == torn or int(step) >= self.stream.position))
+        return own, len(own) < len(rows) or not may_be_torn
+
+    def _is_own(self, row: list[str]) -> bool:
+        if len(row) != len(self.columns) or not row[0].isdecimal() or int(row[0]) < self.stream.position:
+            return False
+        return row[2] in self.classes and bool(re.fullmatch(r"[01]\.\d{6}|nan", row[3]))
 
     def _tail(self, length: int) -> str:
         if length == 0:

@@ -11,11 +11,11 @@ from ofu.drivers.loop.scores import Scores
 class Progress(Callback):
     """Shows the running errors, or the confidence where there are no labels."""
 
-    def __init__(self, scores: Scores) -> None:
-        self.scores = scores
+    def __init__(self, scores: Scores, batches: int | None) -> None:
+        self.scores, self.batches = scores, batches
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.bar = tqdm(desc="Adapting", total=trainer.num_predict_batches[0], unit="batch", mininterval=0.5)
+        self.bar = tqdm(desc="Adapting", total=self.batches, unit="batch", mininterval=0.5)
 
     def on_predict_batch_end(self, *_: Any, **__: Any) -> None:
         if self.bar.update():

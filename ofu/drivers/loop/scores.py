@@ -1,6 +1,7 @@
-"""Running totals over a stream. This is the only reader of its labels."""
+"""Running totals over a stream. Only they, and simulated reviewers, read its labels."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ class Scores:
     def __init__(self, classes: int) -> None:
         self.totals: Counter[str] = Counter()
         self.by_corruption: dict[str, Counter[str]] = {}
+        self.by_stream: dict[str, Counter[str]] = {}
         self.predicted = torch.zeros(classes, dtype=torch.long)
         self.confusion = (
             torch.zeros(classes, classes, dtype=torch.long) if classes <= LARGEST_CONFUSION else None
@@ -63,11 +65,21 @@ class Scores:
             new |= gaps | {"marginals": 1}
             self.latest |= gaps
         self.totals.update(new)
+        self.by_stream.setdefault(batch.stream, Counter()).update(new)
         return predictions, confidence
+
+    def add_rows(self, rows: Sequence[dict[str, str]], classes: Sequence[str]) -> None:
+        """Count rows of `predictions.csv` that a killed run wrote after its checkpoint. None is scored."""
+        self.totals["samples"] += len(rows)
+        for row in rows:
+            if row["prediction"]:
+                self.predicted[classes.index(row["prediction"])] += 1
 
     def running(self, corruption: str) -> dict[str, float]:
         """What to log now: the last batch's figures, and the errors so far."""
         metrics = {"samples": self.totals["samples"], **self.latest, **_errors(self.totals)}
+        if self.totals["labelled"]:
+            metrics["labelled"] = self.totals["labelled"]
         if corruption in self.by_corruption:
             metrics[f"accuracy/{corruption}"] = 1 - _errors(self.by_corruption[corruption])["error"]
         return metrics
@@ -95,10 +107,15 @@ class Scores:
                 summary["confusion"] = self.confusion.tolist()
         return summary
 
+    def summary_of(self, stream: str) -> dict[str, Any]:
+        counts = self.by_stream.get(stream, Counter())
+        return {"samples": counts["samples"], "labelled": counts["labelled"], **_errors(counts)}
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "totals": dict(self.totals),
             "by_corruption": {name: dict(counts) for name, counts in self.by_corruption.items()},
+            "by_stream": {name: dict(counts) for name, counts in self.by_stream.items()},
             "predicted": self.predicted,
             "confusion": self.confusion,
         }
@@ -106,6 +123,7 @@ class Scores:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.totals = Counter(state["totals"])
         self.by_corruption = {name: Counter(counts) for name, counts in state["by_corruption"].items()}
+        self.by_stream = {name: Counter(counts) for name, counts in state.get("by_stream", {}).items()}
         self.predicted, self.confusion = state["predicted"], state["confusion"]
 
 

@@ -178,6 +178,17 @@ options:
     anchoring: The weight of the distance from the source weights' logits.
     supports: The features that each class's prototype is made from.
     images: The latest images whose class mix is estimated.
+    optimiser: The optimiser, sgd or adam.
+    radius: The length of the move uphill before the second pass.
+    frozen_share: The share of the normalisation layers, counted from the last, that is not trained.
+    collapse: The weights are reset when the moving average of the loss falls below this.
+    teacher_rate: How far an update moves the teacher's weights toward the student's.
+    augment: Learn from an augmented view of the images too.
+    pull: How far the weights move back toward the source's after each step.
+    roid.correction: How the batch's class mix corrects the logits; multiply (as published), add or none.
+    sharing: The share of the statistics' movement that goes to all classes alike.
+    anchoring: The weight of the distance from the source model's logits.
+    supports: The features that each class's prototype is made from.
     base: The label-shift method underneath.
     ensemble: The checkpoints of other models that vote on the labels.
     agreement: The share of the ensemble that must agree on a label.

@@ -1,0 +1,107 @@
+"""experiment=compare: its intervals, its recommendation and its files."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import ofu
+import toys
+from ofu.cli.compare.interval import half_width, student_quantile
+from ofu.cli.compare.verdict import Entry, recommend
+from programs import CLASSES, refused, run, save_image
+
+
+@pytest.mark.parametrize("degrees", [1, 2, 9, 39, 999, 1001, 50_000])
+def test_students_quantile(degrees):
+    for probability in (0.95, 0.994):
+        assert student_quantile(probability, degrees) == pytest.approx(
+            stats.t.ppf(probability, degrees), 1e-3
+        )
+
+
+@pytest.mark.parametrize("frames", [1, 30])
+def test_the_interval_holds_when_each_scene_lasts_many_frames(frames):
+    draw, truth, held, naive, widths = np.random.default_rng(0), 0.2 - 0.1, [], [], []
+    for _ in range(200):
+        scenes = draw.choice([-1.0, 0.0, 1.0], 3000, p=[0.1, 0.7, 0.2])
+        gains = scenes.repeat(draw.geometric(1 / frames, 3000))[:3000]
+        widths.append(half_width(gains, 0.9))
+        held.append(abs(gains.mean() - truth) <= widths[-1])
+        naive.append(abs(gains.mean() - truth) <= 1.645 * stats.sem(gains))
+    assert np.mean(held) >= 0.87
+    if frames == 1:
+        assert np.mean(widths) < 1.3 * 1.645 * (0.29 / 3000) ** 0.5
+    else:
+        assert np.mean(naive) < 0.4
+
+
+@pytest.mark.parametrize(
+    ("gains", "chosen"),
+    [
+        ({"lucky": (0.05, -0.01), "sure": (0.03, 0.01)}, "sure"),
+        ({"best": (0.05, 0.01), "sure": (0.03, 0.02)}, "best"),
+        ({"lucky": (0.05, -0.01), "slight": (0.002, 0.001)}, None),
+    ],
+)
+def test_only_a_sure_and_real_gain_is_recommended(gains, chosen):
+    entries = [
+        Entry(name, 0.2 - g, g, low, 2 * g - low, 1, 2, f"method={name}") for name, (g, low) in gains.items()
+    ]
+    entry, sentence = recommend([*entries, Entry("source", 0.2, 0, None, None, 1, 1, "method=source")], 100)
+    assert (entry and entry.method) == chosen
+    assert sentence.startswith(f"Use method={chosen}." if chosen else "Leave the model alone.")
+
+
+def sample(folder, x, y):
+    for n, image in enumerate(x):
+        save_image(image, folder / f"{n}.png")
+    (folder / "t.csv").write_text(
+        "path,label\n" + "".join(f"{n}.png,{CLASSES[k]}\n" for n, k in enumerate(y))
+    )
+    return folder / "t.csv"
+
+
+@pytest.mark.slow
+def test_a_clean_sample_is_left_alone_and_a_changed_one_is_not(toy_ckpt, tmp_path):
+    x, y = toys.labelled(300, seed=4)
+    out = tmp_path / "out"
+    job = ["adapt", "experiment=compare", f"ckpt={toy_ckpt}", f"out={out}", "stream.batch_size=30"]
+    said = run(*job, f"stream.path={sample(tmp_path, x, y)}").out
+    found = json.loads((out / "comparison.json").read_text())
+    assert said.splitlines()[-1].startswith("Recommendation: Leave the model alone.")
+    assert found["recommended"] is None and {"source", "auto", "tent"} < {
+        m["method"] for m in found["methods"]
+    }
+
+    tinted = 0.4 * x + torch.tensor([0.6, 0, 0])[:, None, None]
+    said = run(*job, f"stream.path={sample(tmp_path / 'tinted', tinted, y)}", "method=bn,oracle").out
+    found = json.loads((out / "comparison.json").read_text())
+    assert (found["recommended"], list(found["left_out"])) == ("bn", ["oracle"])
+    assert said.splitlines()[-1].startswith("Recommendation: Use method=bn.")
+    assert "Use method=bn." in (out / "report.html").read_text(encoding="utf-8")
+    trained, pixels = ofu.load_model(toy_ckpt), (tinted * 255).round().clamp(0, 255) / 255
+    batches = trained.normalisation(pixels).split(30)
+    models = (ofu.Online(trained.model, "bn"), trained.model)
+    errors = [
+        float((torch.cat(list(map(model, batches))).argmax(1) != y).double().mean()) for model in models
+    ]
+    assert [method["error"] for method in found["methods"]] == pytest.approx(errors)
+    assert found["methods"][0]["gain"] == pytest.approx(errors[1] - errors[0])
+
+
+def test_an_edited_table_is_compared_anew_and_one_without_labels_is_refused(toy_ckpt, tmp_path):
+    table = sample(tmp_path, *toys.labelled(6, seed=4))
+    job = [
+        "adapt",
+        "experiment=compare",
+        f"ckpt={toy_ckpt}",
+        f"out={tmp_path / 'out'}",
+        f"stream.path={table}",
+    ]
+    assert "On 6 labelled images" in run(*job, "method=source").out
+    table.write_text("path\n0.png\n")
+    assert "needs labels" in refused(*job)
+    assert "one value of seed" in refused(*job, "seed=0,1")
