@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ofu import callbacks, estimators
+    from ofu import callbacks, estimators, testing
     from ofu.drivers.fleet import Fleet
     from ofu.drivers.host.adaptation import Adaptation, make_callbacks
     from ofu.drivers.online import Online
     from ofu.engine.adapter import Adapter
     from ofu.engine.step import Step
     from ofu.errors import OfuError, OfuWarning
+    from ofu.methods import register_method
     from ofu.nn.objectives import Objective
     from ofu.trained import load_model
 
@@ -27,6 +28,8 @@ __all__ = [
     "estimators",
     "load_model",
     "make_callbacks",
+    "register_method",
+    "testing",
 ]
 
 # Each name is imported on first use, so that the commands can answer before torch has loaded.
@@ -41,6 +44,7 @@ _HOMES = {
     "Step": "ofu.engine.step",
     "load_model": "ofu.trained",
     "make_callbacks": "ofu.drivers.host.adaptation",
+    "register_method": "ofu.methods",
 }
 
 

@@ -11,8 +11,8 @@ MAX_SIDE = 4096
 MAX_CLASSES = 25_000
 MAX_CONFUSION_CLASSES = 5_000
 """Classes for the methods that invert a K × K confusion matrix."""
-MAX_SOURCE_SCORES = 150_000_000
-"""Examples × classes, for source data whose logits a method keeps. Starting takes a few times their size."""
+MAX_VAL_SCORES = 100_000_000
+"""Examples × classes in `val`. Calibrating takes several times the memory of their logits."""
 MAX_BATCH = 16_384
 MAX_BATCH_VALUES = 2**31
 """Batch size × channels × height × width, for the batches that ofu assembles."""

@@ -74,7 +74,7 @@ def saved_choices(
     if (name := saved.pop("method", None)) is None:
         raise OfuError(f"{origin} is damaged: it names no method.")
     if method is None and name not in RECIPES:
-        raise OfuError(f"{origin} has your own method {name}. Pass it again as method=.")
+        raise OfuError(f"{origin} has your own method {name}. Pass it again as method=, or register it.")
     if isinstance(method, str) and method != name:
         saved = {}  # Loading then names the method as the difference.
     for option, value in saved.items():

@@ -15,7 +15,7 @@ from ofu.engine.shared import SharedModel
 from ofu.engine.weights import Weights
 from ofu.errors import OfuError, OfuWarning
 from ofu.inputs.source import Embedded
-from ofu.limits import MAX_SOURCE_SCORES, check_limit
+from ofu.limits import MAX_VAL_SCORES, check_limit
 from ofu.nn.network import Network, Output
 from ofu.nn.state import copied
 from ofu.seeding import generator
@@ -88,10 +88,6 @@ class Context:
     @torch.no_grad()
     def embed(self, part: str, index: Tensor | None = None) -> Embedded:
         """Source data through the network as it is now."""
-        count = len(self.source.examples(part) if index is None else index)
-        check_limit(
-            f"The number of scores on {part}, examples × classes,", count * self.classes, MAX_SOURCE_SCORES
-        )
         pieces = [(*self.run(x), y) for x, y in self.batches(part, index)]
         return Embedded(*(torch.cat(column) for column in zip(*pieces, strict=True)))
 
@@ -113,11 +109,18 @@ class Context:
 
     def held_out(self, part: str = "val") -> Embedded:
         """A part under the source weights, checked. Call it from `start`. It may lack some classes."""
+        if part == "val":
+            self.check_val_size()
         embedded = Embedded(*self.remember(f"embedded {part}", lambda: self.embed(part), keep=False))
         if part not in self.shared.checked:
             self._check_held_out(embedded, part)
             self.shared.checked.add(part)
         return embedded
+
+    def check_val_size(self) -> None:
+        if self.source.has("val"):
+            scores = len(self.source.examples("val")) * self.classes
+            check_limit("The number of examples in val times the number of classes", scores, MAX_VAL_SCORES)
 
     def _check_held_out(self, embedded: Embedded, part: str) -> None:
         labels = embedded.labels

@@ -20,6 +20,10 @@ from ofu.nn.weights import save_weights
 PROBE_ROWS = 4
 
 
+class ExportMismatch(NotNow):
+    """An export has been built, and does not predict as its stream does."""
+
+
 def build(context: Context, adapters: Sequence[Adapter], correction: Correction | None) -> Network:
     """A copy of the stream's network, which must have no hooks on, with each adapter's part put in."""
     network = context.shared.survey.network(copy_of(context.network.model))
@@ -113,7 +117,7 @@ def _compare(found: Tensor, wanted: Tensor, tolerance: float, saturates: bool, w
     live = wanted > MASKED / 2
     drift = gap if saturates else (found - wanted)[live].abs().max() / wanted[live].abs().max().clamp_min(1)
     if not drift <= tolerance:
-        raise NotNow(
+        raise ExportMismatch(
             f"Cannot export: {what} does not predict as the adapter does. On trial inputs, their "
             f"log-probabilities differ by up to {float((found - wanted)[live].abs().max()):.3g}."
         )

@@ -1,9 +1,11 @@
 """Methods by name: from a name and options to a list of adapters."""
 
 import functools
+import inspect
 import logging
+import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -33,6 +35,53 @@ Choice = str | Estimator | Sequence[Adapter]
 SHARED_EXAMPLES: list[tuple[str, dict[str, Any]]] = [("fth", {"ssl": name}) for name in OBJECTIVES]
 """Between them, these methods use every option that the others must accept and may ignore."""
 SHARED_EXAMPLES += [("source", {"guard": True}), ("tent", {"ods": "do"})]
+BUILT_IN = frozenset(RECIPES)
+
+
+def register_method(name: str, maker: Callable[..., Any] | None = None, *, replace: bool = False) -> Any:
+    """Give your own method a name, which `Online`, `Fleet`, `make_callbacks` and their `load` then take.
+
+    The optional parameters of `maker` become the method's options: they are checked, saved, and given again
+    on loading. Without `maker`, this is a decorator.
+
+    Args:
+        name: Letters, digits, `_` and `-`.
+        maker: A subclass of `Adapter` or `Estimator`, or a function that returns a new adapter, estimator or
+            list of adapters. A function with one required parameter is a recipe like those in `RECIPES`.
+        replace: Whether it may take the place of a method that you registered earlier.
+
+    Example:
+        >>> import torch, ofu
+        >>> @ofu.register_method("sharpen", replace=True)
+        ... class Sharpen(ofu.Adapter):
+        ...     def __init__(self, factor=2.0):
+        ...         self.factor = factor
+        ...
+        ...     def refine(self, step):
+        ...         return self.factor * step.logits
+        >>> ofu.Online(torch.nn.Identity(), "sharpen", factor=3.0)(torch.tensor([[0.0, 1.0]]))
+        tensor([[0., 3.]])
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
+        raise OfuError(f"A method's name is made of letters, digits, _ and -, and {name!r} is not.")
+    if name in BUILT_IN or (name in RECIPES and not replace):
+        advice = "Choose another name." if name in BUILT_IN else "Give replace=True to take its place."
+        raise OfuError(f"There is already a method named {name!r}. {advice}")
+    if maker is None:
+        return functools.partial(register_method, name, replace=replace)
+    if not callable(maker) or isinstance(maker, Adapter | Estimator):
+        raise OfuError(f"register_method takes a class or a function, not {reprlib.repr(maker)}.")
+    RECIPES[name] = functools.partial(_from_maker, maker)
+    return maker
+
+
+def _from_maker(maker: Callable[..., Any], options: Options) -> list[Adapter]:
+    parameters = inspect.signature(maker).parameters.values()
+    required = [p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    if len(required) > inspect.isfunction(maker):
+        raise OfuError(f"The parameters of a registered method need defaults: {', '.join(required)}.")
+    made = maker(options) if required else options.make(maker)
+    return _unguarded([made] if isinstance(made, Adapter) else made, options)[1]
 
 
 def _compose(method: Choice, options: Options) -> tuple[str, list[Adapter]]:

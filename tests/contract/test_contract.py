@@ -1,7 +1,5 @@
 """What every method but the oracles promises, whichever driver runs it."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -33,7 +31,7 @@ def test_resumed_equals_uninterrupted(case, tmp_path):
     for part in (BATCHES[:0], BATCHES[:2], BATCHES[2:5], BATCHES[5:]):
         outputs += map(adapter, part)
         adapter.save(path)
-        assert torch.load(path, weights_only=True)["format_version"] == 1
+        assert torch.load(path, weights_only=True)["format_version"] == ofu.storage.FORMAT_VERSION
         prior, signals = adapter.prior, adapter.signals
         adapter = ofu.Online.load(path, toys.model(), val=toys.VAL, train=toys.TRAIN)
         assert torch.equal(adapter.prior, prior)
@@ -103,22 +101,33 @@ def test_no_hook_is_left_behind(case):
     assert harness.same_weights(host, Host())
 
 
+REFUSALS = {
+    "own statistics": ["bn", "tent", "eata", "cotta", "sar", "roid", "tent-do", "cotta-so"],
+    "plain BatchNorm layers": ["note", "note_lame", "note-do"],
+    "others in its batch": ["lame"],
+    "prototypes": ["t3a"],
+    "none of it in weights": ["rotta", "tribe"],
+}
+"""The reason that each of these methods gives. Every other method must export."""
+
+
 @pytest.mark.parametrize("steps", [3, 7])
 def test_export_equals_the_prediction_or_says_why_not(case, steps, tmp_path):
-    adapter, path = fresh(case), tmp_path / "adapted.pt"
+    # auto and the tracker let a batch inform its own prediction, unless told not to.
+    peeks = case in ("auto", "tracker")
+    adapter = online(case, predict_first=True) if peeks else fresh(case)
+    path, x = tmp_path / "adapted.pt", BATCHES[steps - 1]
     feed(adapter, BATCHES[:steps])
-    x = BATCHES[steps - 1]
-    try:
-        exported = adapter.export(path)
-    except ofu.OfuError as refusal:
-        assert str(refusal).startswith("Cannot export")
-        assert len(str(refusal).split()) > 8
+    if reason := next((reason for reason, cases in REFUSALS.items() if case in cases), None):
+        with pytest.raises(ofu.OfuError, match=f"^Cannot export.*{reason}"):
+            adapter.export(path)
         assert not path.exists()
+    elif (case, steps) == ("auto", 7):  # Its correction of the washed-out images needs layers of its own.
+        assert_close(adapter.export()(x).softmax(1), adapter.predict(x).softmax(1), atol=1e-3, rtol=0)
     else:
-        plain = toys.network().eval()
+        exported, plain = adapter.export(path), toys.network().eval()
         plain.load_state_dict(torch.load(path, weights_only=True))
         assert harness.traces(exported)[:2] == harness.traces(plain)[:2]
-        # The tracker lets a batch inform its own prediction. Weights hold the estimate before that batch.
-        with mock.patch.object(ofu.estimators.LikelihoodTracker, "peek", return_value=None):
-            assert_close(plain(x).softmax(1), adapter.predict(x).softmax(1), atol=1e-4, rtol=0)
-    assert torch.equal(feed(adapter, BATCHES[steps:]), expected(case)[steps * SIZE :])
+        assert_close(plain(x).softmax(1), adapter.predict(x).softmax(1), atol=1e-4, rtol=0)
+    undisturbed = feed(online(case, predict_first=True)) if peeks else expected(case)
+    assert torch.equal(feed(adapter, BATCHES[steps:]), undisturbed[steps * SIZE :])

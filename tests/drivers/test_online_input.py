@@ -14,6 +14,7 @@ import ofu
 import toys
 from harness import BATCHES, expected, feed, fresh, online
 from ofu import limits
+from ofu.engine.precision import Precision
 from ofu.methods import make_method
 from ofu.seeding import generator
 
@@ -274,3 +275,28 @@ def test_source_data_in_the_methods_place_gets_one_line():
     with pytest.raises(ofu.OfuError) as caught:
         ofu.Online(toys.model(), toys.labelled(30, 0))
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("each", "batch", "reason"), [(6, 64, "about 6 examples a class"), (12, 2, "hold 20 images a class")]
+)
+def test_too_little_data_for_a_confusion_matrix_is_warned_about(each, batch, reason):
+    labels = torch.arange(100 * each) % 100
+    scores = 4 * torch.eye(100)[labels] + torch.randn(len(labels), 100, generator=generator(0))
+    with pytest.warns(ofu.OfuWarning, match=f"too little data.*{reason}"):
+        ofu.Online(nn.Identity(), "flhftl", val=(scores, labels))(scores[:batch])
+    with warnings.catch_warnings(action="error", category=ofu.OfuWarning):
+        ofu.Online(nn.Identity(), "tracker", val=(scores, labels))(scores[:batch])
+
+
+def test_more_validation_logits_than_fit_in_memory_are_refused_before_they_are_computed():
+    model, rows = nn.Linear(2, 20_000), []
+    model.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    with pytest.raises(ofu.OfuError, match="times the number of classes is 400,000,000, past the limit"):
+        ofu.Online(model, val=(torch.rand(20_000, 2, generator=generator(0)), torch.arange(20_000)))
+    assert sum(rows) < 20
+
+
+def test_the_refusal_of_mps_says_what_to_give_the_trainer():
+    with pytest.raises(ofu.OfuError, match='accelerator="cpu"'):
+        Precision("32-true", torch.device("mps"))

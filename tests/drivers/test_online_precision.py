@@ -12,6 +12,7 @@ import harness
 import ofu
 import toys
 from harness import BATCHES, SIZE, Host, expected, feed, fresh, keywords, online, predicted
+from ofu.seeding import seeded
 
 
 def scaled(scale):
@@ -124,3 +125,21 @@ def test_a_masked_row_is_nan_and_counted_and_a_good_row_stands_in_for_it(case):
     assert_close(logits, wanted, equal_nan=True)
     with pytest.warns(ofu.OfuWarning, match="skipped"):
         assert adapter.signals["skipped"] == 1
+
+
+class Viewing(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1)
+
+
+@pytest.mark.parametrize(("flatten", "channels_last"), [(nn.Flatten, True), (Viewing, False)])
+def test_a_cpu_uses_channels_last_for_wide_convolutions_that_work_in_it(flatten, channels_last):
+    with seeded(0):
+        model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Conv2d(16, 4, 3), flatten(), nn.Linear(64, 3))
+    adapter = ofu.Online(model, "source")
+    for x in (BATCHES[0][:1], BATCHES[1]):
+        assert_close(adapter(x), model(x))
+    assert adapter.model[1].weight.is_contiguous() != channels_last
+    assert model[1].weight.is_contiguous()
+    assert adapter.export()[1].weight.is_contiguous()
+    assert fresh("flhftl").model[3].weight.is_contiguous()

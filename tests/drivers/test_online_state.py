@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import harness
 import ofu
 import toys
 from harness import BATCHES, SIZE, Host, expected, feed, fresh, online, tensor_bytes
+from ofu.estimators import FLHFTL, FTFWH
 from ofu.seeding import seeded
 
 every_case = pytest.mark.parametrize("case", harness.CASES)
@@ -134,3 +136,32 @@ def test_a_host_reads_an_iterable_with_no_length_in_flat_memory():
     assert sizes[1][0] == sizes[0][0]
     assert sizes[1][1] <= sizes[0][1] + 10
     assert callbacks[0].prior.argmax() == 0
+
+
+@pytest.mark.parametrize("version_1", [False, True])
+def test_an_estimator_made_with_other_arguments_is_refused_by_name(version_1, tmp_path):
+    adapter, path = ofu.Online(toys.model(), FTFWH(window=20), val=toys.VAL), tmp_path / "state.ckpt"
+    feed(adapter)
+    torch.save({k: v for k, v in adapter.state_dict().items() if not (version_1 and k == "arguments")}, path)
+    with pytest.raises(ofu.OfuError, match="saved window of FTFWH is 20, but now it is 100"):
+        ofu.Online.load(path, toys.model(), FTFWH(window=100))
+    assert torch.equal(ofu.Online.load(path, toys.model(), FTFWH(20))(BATCHES[0]), adapter(BATCHES[0]))
+
+
+def test_parts_made_with_other_arguments_are_refused_by_name():
+    def composed(alpha=3.0, floor=0.04):
+        return ofu.Online(toys.model(), [ofu.callbacks.Reweight(FLHFTL(alpha), floor)], val=toys.VAL)
+
+    for name, other in (("alpha of FLHFTL", composed(alpha=1.0)), ("floor of Reweight", composed(floor=0.5))):
+        with pytest.raises(ofu.OfuError, match=f"saved {name} is"):
+            other.load_state_dict(composed().state_dict())
+
+
+def test_check_finite_is_kept_by_load_unless_given(tmp_path):
+    online("source", check_finite=False).save(tmp_path / "state.ckpt")
+    bad = BATCHES[0].index_fill(0, torch.tensor(0), torch.nan)
+    for keywords, skipped in (({}, 0), ({"check_finite": True}, 1)):
+        adapter = ofu.Online.load(tmp_path / "state.ckpt", toys.model(), **keywords)
+        with warnings.catch_warnings(action="ignore"):
+            adapter(bad)
+        assert adapter.signals["skipped"] == skipped

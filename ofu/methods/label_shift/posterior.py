@@ -1,18 +1,30 @@
 """What the label-shift adapters share: a calibrated posterior, and BBSE's evidence from it."""
 
+import warnings
 from typing import Any
 
 from torch import Tensor
 
 from ofu.engine.adapter import Adapter
 from ofu.engine.step import Step
-from ofu.errors import check_choice
+from ofu.errors import OfuWarning, check_choice
 from ofu.inputs.source import Embedded
 from ofu.limits import MAX_CONFUSION_CLASSES, check_limit
 from ofu.maths import bbse, simplex
 from ofu.maths.calibration import KINDS, Calibration, calibrate
 from ofu.maths.estimator import Evidence
 from ofu.methods.label_shift.twins import twins_in, warn_of
+
+FEW_IN_VAL, FEW_IN_STREAM = 10, 30
+"""Images a class under which the noise in a class's estimated share is near a third, or a fifth, of it."""
+
+
+def _warn_of_little_data(reason: str) -> None:
+    message = (
+        f"There is too little data for a method that inverts a confusion matrix: {reason}. It may do worse "
+        "than the frozen model. auto needs less."
+    )
+    warnings.warn(message, OfuWarning, stacklevel=3)
 
 
 class LabelShift(Adapter):
@@ -42,6 +54,10 @@ class LabelShift(Adapter):
         self._adopt(context.remember(name, lambda: self._fit(context.held_out())))
         blind = None if self.inverse is None else (self.inverse.blindness > 0.1).nonzero()
         warn_of(context, twins_in(context, self.calibration) if blind is None else blind)
+        if self.uses_confusion and (counts := context.val_counts) is not None:
+            typical = int(counts[counts > 0].median())
+            if typical < FEW_IN_VAL:
+                _warn_of_little_data(f"val has about {typical} examples a class")
 
     def recalibrate(self, val: Embedded, train: Embedded | None) -> None:
         """Follow a refitted network, given source data embedded by it."""
@@ -63,6 +79,11 @@ class LabelShift(Adapter):
         return self.calibration(logits.detach()).double().softmax(1)
 
     def evidence(self, step: Step) -> Evidence:
+        context = self.context
+        if self.uses_confusion and not context.clock:
+            size, expected = len(step.raw), len(step.raw) * context.horizon // context.classes
+            if expected < FEW_IN_STREAM:
+                _warn_of_little_data(f"{context.horizon:,} batches of {size} hold {expected} images a class")
         # Always from the unreweighted model: reweighted predictions would feed the estimate back to itself.
         probabilities = self.posterior(step.raw)
         estimate = bbse.summarise(probabilities, self.hard).mean(0)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ofu.engine.context import Context
 from ofu.errors import OfuWarning
-from ofu.maths.bbse import LEAST_SINGULAR_VALUE, confusion_matrix
+from ofu.maths.bbse import LEAST_SINGULAR_VALUE
 from ofu.maths.calibration import Calibration
 
 
@@ -28,9 +28,14 @@ def twins_in(context: Context, calibration: Calibration) -> Tensor:
 
     def find() -> Tensor:
         val = context.held_out()
-        means = confusion_matrix(calibration(val.logits).softmax(1), val.labels).T
-        rivals = means.clone().fill_diagonal_(-1).argmax(1)
+        # Only the classes that val has get a row, so the table is no larger than the logits.
+        present, labels = val.labels.unique(return_inverse=True)
+        probabilities = calibration(val.logits).softmax(1)
+        means = probabilities.new_zeros(len(present), context.classes).index_add_(0, labels, probabilities)
+        means /= labels.bincount()[:, None]
+        rivals = means[:, present].fill_diagonal_(-1).argmax(1)
         alike = (means - means[rivals]).norm(dim=1) < LEAST_SINGULAR_VALUE * 2**0.5
-        return torch.cat([alike.nonzero()[:, 0], rivals[alike]]).unique()
+        alike &= len(present) > 1
+        return torch.cat([present[alike], present[rivals[alike]]]).unique()
 
     return context.remember("twins", find)
