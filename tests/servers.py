@@ -2,11 +2,14 @@
 
 import contextlib
 import io
-import subprocess
+import multiprocessing
+import os
 import sys
+import warnings
 
 import httpx
 import pytest
+import torch
 from PIL import Image
 
 import toys
@@ -50,15 +53,31 @@ def in_process(out, model=None, token=None, killed=False, keywords=None, **setti
 
 
 @contextlib.contextmanager
-def spawned(*arguments, **options):
-    """The process, and a client of it once it is ready. It is killed at the end, if it still runs."""
+def forked(*arguments):
+    """The command in a process of its own, and a client of it once it is ready. It is killed at the end.
+
+    A fork spares it the seconds that importing torch takes.
+    """
     pytest.importorskip("fastapi")
-    command = [sys.executable, "-m", "ofu.cli.serve", "port=0", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+    from ofu.cli.serve import main
+
+    reading, writing = os.pipe()
+
+    def command():
+        sys.argv, sys.stdout = ["ofu-serve", *map(str, arguments)], os.fdopen(writing, "w")
+        torch.cuda.is_available = lambda: False  # CUDA does not survive a fork.
+        main()
+
+    process = multiprocessing.get_context("fork").Process(target=command)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Of idle threads.
+        process.start()
+    os.close(writing)
+    with os.fdopen(reading) as output:
         try:
-            line = process.stdout.readline()
+            line = output.readline()
             assert line.startswith("Serving on http://127.0.0.1:"), line
             with httpx.Client(base_url=line.split()[-1], timeout=60, trust_env=False) as client:
                 yield process, client
         finally:
             process.kill()
+            process.join()

@@ -1,7 +1,6 @@
 """The command ofu-serve, on loopback."""
 
 import os
-import signal
 import socket
 import sys
 from unittest import mock
@@ -19,12 +18,12 @@ def test_a_killed_server_keeps_its_acknowledged_labels_and_a_stopped_one_keeps_a
     toy_ckpt, toy_folder, tmp_path
 ):
     files = [path.read_bytes() for path in sorted(toy_folder.glob("red/*.png"))[:12]]
-    keys, token = [f"ckpt={toy_ckpt}", f"out={tmp_path}", "upload_seconds=1"], {"Authorization": "Bearer abc"}
+    keys = [f"ckpt={toy_ckpt}", f"out={tmp_path}", "port=0", "upload_seconds=1"]
     gate = "/streams/..%2Fx"
 
-    with servers.spawned(*keys, env=os.environ | {"OFU_TOKEN": "abc"}) as (process, client):
+    with mock.patch.dict(os.environ, OFU_TOKEN="abc"), servers.forked(*keys) as (process, client):
         assert client.get("/streams").status_code == 401
-        client.headers.update(token)
+        client.headers["Authorization"] = "Bearer abc"
         ids = [client.post(f"{gate}/predict", content=file).json()["id"] for file in files]
         labels = [{"id": each, "label": "red"} for each in ids[-4:]]
         assert client.post(f"{gate}/labels", json=labels).json()["accepted"] == 4
@@ -33,7 +32,7 @@ def test_a_killed_server_keeps_its_acknowledged_labels_and_a_stopped_one_keeps_a
         process.kill()
     assert (acknowledged["signals"]["labels"], acknowledged["images"]) == (4, 12)
 
-    with servers.spawned(*keys) as (process, client):
+    with servers.forked(*keys) as (process, client):
         assert client.get("/streams").json() == ["../x"]
         assert client.get(gate).json() == acknowledged
         for length, status in ((10**9, b" 413 "), (100, b" 408 ")):  # Neither body ever comes.
@@ -43,8 +42,9 @@ def test_a_killed_server_keeps_its_acknowledged_labels_and_a_stopped_one_keeps_a
                 )
                 assert status in stalled.recv(100)
         client.post(f"{gate}/predict", content=files[0])
-        process.send_signal(signal.SIGTERM)
-        assert process.wait(30) == 0
+        process.terminate()
+        process.join(30)
+        assert process.exitcode == 0
     programs.run("report", tmp_path)
     assert "1 stream · 13 images" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "already holds streams" in programs.refused("serve", *keys, "resume=false")

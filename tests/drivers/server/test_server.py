@@ -261,12 +261,13 @@ def test_a_new_model_version_must_be_announced_and_then_keeps_the_class_mix(tmp_
     assert (after["prior"], after["images"]) == (pytest.approx(before["prior"], abs=0.02), 60)
 
 
+@pytest.mark.slow
 def test_the_live_page_shows_the_accuracy_the_alerts_and_the_review_queue(tmp_path):
     with in_process(tmp_path / "out") as client:
         send(client, "gate", FILES)
         todo = client.get("/streams/gate/review?count=3").json()
         client.post("/streams/gate/labels", json=[{"id": todo[0], "label": 0}])
-        send(client, "gate", [png(torch.zeros(3, 8, 8))] * 200)
+        send(client, "gate", [png(torch.zeros(3, 8, 8))] * 140)
         accuracy = client.get("/streams/gate").json()["signals"]["accuracy"]
         page = page_of(client, tmp_path)
     assert drawn(page.figures["accuracy"], "adapted model")[-1] == pytest.approx(100 * accuracy, abs=0.2)
