@@ -25,7 +25,8 @@ POINTS, LISTED_ALERTS, SHOWN_IMAGES = 300, 20, 24
 LARGEST_THUMBNAIL = 100_000
 THUMBNAIL_ARCHIVE = "thumbnails.zip"
 """A run of adapt.py keeps its thumbnails in one file, under the same names."""
-BAND = "#d3e3f7"
+BAND = f"{COLOURS[0]}30"
+"""The adapted model's colour, mostly transparent."""
 ALERTS = {
     "accuracy_fell": "Accuracy fell",
     "adapting_hurts": "Adapting seems to hurt",
@@ -76,7 +77,7 @@ class Monitoring:
             Tile("late labels received", f"{labels:,.0f}" if labels > 0 else None),
             Tile("unfamiliar images", percent(signals.get("unfamiliar"))),
             Tile("correction in use", correction(signals)),
-            Tile("alerts", f"{len(self.alerts):,}" if self.alerts else None, alarm=True),
+            Tile("alerts so far", f"{len(self.alerts):,}" if self.alerts else None, alarm=True),
         ]
 
     def accuracy(self) -> Figure | None:

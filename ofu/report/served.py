@@ -18,7 +18,7 @@ from ofu.report.timeline import Timeline, local_time
 from ofu.storage import check_stamp
 
 STREAMS, STATUS = "streams", "status.json"
-DETAILED_STREAMS, LISTED_CLASSES = 50, 5
+DETAILED_STREAMS = 50
 REFRESH_SECONDS = 10
 
 
@@ -75,27 +75,33 @@ class ServedPage:
             first, *others = ranked
             rows = [(_link(each.name) if live else each.name, each.images, each.signals) for each in ranked]
             content = [
-                tag("section", tag("h2", first.name), *self._details(first, "")),
-                tag("section", stream_table(rows)),
+                tag("section", tag("h2", first.name), *self._accuracy(first, ""), stream_table(rows)),
+                tag("section", tag("h2", f"More on {first.name}"), *_details(first)),
             ]
             for number, each in enumerate([] if live else others[: DETAILED_STREAMS - 1], 2):
-                content.append(tag("section", folded(each.name, *self._details(each, f"{number}-"))))
+                parts = *self._accuracy(each, f"{number}-"), *_details(each)
+                content.append(tag("section", folded(each.name, *parts)))
         subtitle = f"{counted(len(streams), 'stream')} · {counted(sum(s.images for s in streams), 'image')}"
         self.text = document(title, subtitle, *content, refresh=REFRESH_SECONDS if live else None)
 
-    def _details(self, stream: ServedStream, prefix: str) -> list[Child]:
+    def _accuracy(self, stream: ServedStream, prefix: str) -> list[Child]:
         monitoring = stream.monitoring
         accuracy = self.figures.grid([monitoring.accuracy()], prefix)
-        shares = [[name, f"{before:.1%}", f"{now:.1%}"] for name, before, now in stream.mix[:LISTED_CLASSES]]
         return [
             note(f"Last image at {local_time(stream.time)}"),
             note("There is no estimate of the accuracy yet.") if accuracy is None else accuracy,
             tiles([*monitoring.tiles(), Tile("images", f"{stream.images:,}")]),
-            monitoring.alert_table(),
-            monitoring.review_queue("Post their labels to the stream's /labels."),
-            tag("h3", "Classes that have moved most"),
-            table(["Class", "In training", "Estimate now"], shares),
         ]
+
+
+def _details(stream: ServedStream) -> list[Child]:
+    shares = [[name, f"{before:.1%}", f"{now:.1%}"] for name, before, now in stream.mix]
+    return [
+        stream.monitoring.alert_table(),
+        stream.monitoring.review_queue("Post their labels to the stream's /labels."),
+        tag("h3", "Classes that have moved most"),
+        table(["Class", "In training", "Estimate now"], shares),
+    ]
 
 
 def _link(name: str) -> Element:

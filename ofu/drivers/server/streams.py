@@ -22,11 +22,12 @@ from ofu.drivers.server.journal import Answer, Journal, finite
 from ofu.drivers.server.settings import Refusal, Settings
 from ofu.errors import OfuError
 from ofu.monitor import Alert
-from ofu.report.served import LISTED_CLASSES, STATUS, STREAMS, read_status, stream_folders
+from ofu.report.served import STATUS, STREAMS, read_status, stream_folders
 from ofu.trained import Trained
 
 log = logging.getLogger(__name__)
 STATE = "adapter.ckpt"
+LISTED_CLASSES = 5
 
 
 @dataclass
