@@ -34,6 +34,13 @@ def workspace(entity: str, project: str, name: str) -> Any:
     )
     sections = {
         "Without labels": [
+            line(
+                "Estimated accuracy, adapted against frozen, with its 90% interval",
+                *("accuracy", "frozen_accuracy", "accuracy_low", "accuracy_high"),
+                range_y=(0, 1),
+            ),
+            line("Unfamiliar images, and disagreement with the frozen model", "unfamiliar", "disagreement"),
+            line("Late labels received", "labels"),
             line("Label shift: distance from the training mix", "label_shift"),
             line("Image shift: above 1, the images have changed", "image_shift"),
             smooth("Confidence", "confidence"),
@@ -44,7 +51,7 @@ def workspace(entity: str, project: str, name: str) -> Any:
         "With labels": [
             line("Error so far, beside the frozen model's", "error", "source_error"),
             smooth("Error of each batch", "batch_error"),
-            smooth("Distance from the true marginal", "marginal_tv"),
+            smooth("Distance from the true class mix", "marginal_tv"),
             line("Accuracy per corruption", metric_regex="^accuracy/"),
             wr.BarPlot(title="Final error, beside the frozen model's", metrics=[error, source_error]),
             wr.ScatterPlot(title="Error against seconds", x=seconds, y=error, log_x=True),

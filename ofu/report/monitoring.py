@@ -151,7 +151,7 @@ class Monitoring:
         try:
             with (zipfile.Path(archive, path.name) if archive.exists() else path).open("rb") as file:
                 data = base64.b64encode(file.read(LARGEST_THUMBNAIL)).decode()
-        except (OSError, zipfile.BadZipFile):
+        except (OSError, KeyError, zipfile.BadZipFile):
             return tag("span", "no thumbnail")
         return tag("img", src=f"data:image/jpeg;base64,{data}", alt=row.sample)
 

@@ -8,6 +8,7 @@ from collections import Counter
 from unittest import mock
 
 import pytest
+import torch
 import wandb
 
 import programs
@@ -117,6 +118,21 @@ def test_steps_replayed_after_a_kill_are_kept_though_the_server_has_later_ones(a
     assert [(row[STEP], row["samples"]) for row in history] == [(t, 10 * t + 10) for t in range(10, 20)]
     assert [row["_step"] for row in history] == list(range(15, 25))
     assert run.table("class_mix_table")
+
+
+def test_each_alert_of_the_run_is_a_wandb_alert(adapt, tmp_path):
+    for i in range(200):
+        programs.save_image(torch.zeros(3, 8, 8), tmp_path / "blank" / f"{i}.png")
+    adapt(tmp_path / "out", f"stream.path={tmp_path / 'blank'}", "stream.batch_size=50")
+    (run,), (row,) = offline_runs(tmp_path / "out"), programs.rows(tmp_path / "out" / "alerts.csv")
+    assert [(alert.title, alert.level) for alert in run.alerts] == [("ofu: Many junk images", "WARN")]
+    assert row["message"] in run.alerts[0].text
+
+
+def test_the_dashboard_opens_with_the_estimated_accuracy():
+    pytest.importorskip("wandb_workspaces")
+    panel = workspace("me", "ofu", "view").sections[0].panels[0]
+    assert set(panel.y) == {"accuracy", "frozen_accuracy", "accuracy_low", "accuracy_high"}
 
 
 def test_overwriting_begins_another_run(adapt, tmp_path):

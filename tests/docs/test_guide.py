@@ -54,8 +54,8 @@ def commands(port):
 @pytest.mark.skipif(not shutil.which("curl"), reason="the guide uses curl")
 def test_the_guide_from_fine_tuning_to_a_new_model_version(no_download, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_table("labels.csv", "photos", 90, seed=1)
-    write_table("sample.csv", "field", 40, seed=2)
+    write_table("labels.csv", "photos", 60, seed=1)
+    write_table("sample.csv", "field", 20, seed=2)
     write_table("unused.csv", "incoming", 20, seed=3)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -233,7 +233,13 @@ def test_an_operators_page_from_a_real_run_with_hostile_names(tmp_path):
     assert "script" not in {tag for tag, _ in page.tags}
     assert "files in " + str(incoming) in page.text
     assert "1 file could not be read\n<script>alert(1)\ufffd.png" in page.text
-    assert list(page.figures) == ["mix", "confidence", "label-shift", "image-shift"]
+    assert list(page.figures) == ["accuracy", "mix", "confidence", "label-shift", "image-shift"]
+    estimate = programs.summary(out)["signals"]["accuracy"]
+    assert drawn(page.figures["accuracy"], "adapted model")[-1] == pytest.approx(100 * estimate, abs=0.1)
+    assert any(word.startswith("Batches, and the time") for word in page.words("accuracy"))
+    asked = {row["sample"].removeprefix("'") for row in programs.rows(out / "review.csv")}
+    assert asked
+    assert {given["alt"] for tag, given in page.tags if tag == "img"} == asked
     for name in classes:
         count = sum(row["prediction"].removeprefix("'") == name for row in rows)
         assert page.row(name)[3] == str(count)
