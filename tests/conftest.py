@@ -1,8 +1,11 @@
+import gc
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 os.environ.update(
     WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", OMP_NUM_THREADS="1"
@@ -32,6 +35,25 @@ def threads():
 
 
 @pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """`made_once(name, fill)` gives a copy of a folder that `fill(folder)` fills once for all the workers."""
+    own = tmp_path_factory.getbasetemp()
+    common = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def copy(name, fill):
+        folder, done = common / f"once-{name}", common / f"once-{name}.done"
+        with FileLock(common / f"once-{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                fill(folder)
+                done.touch()
+        return shutil.copytree(folder, own / name)
+
+    return copy
+
+
+@pytest.fixture(scope="session")
 def toy_folder(tmp_path_factory):
     """The toy images as class folders, with no split."""
     import programs
@@ -48,6 +70,10 @@ def toy_ckpt(tmp_path_factory, toy_folder, private_cache):
     options = ["model.width=4", "batch_size=16", "trainer.max_epochs=6", "trainer.enable_progress_bar=false"]
     programs.run("train", "data=folder", f"data.root={toy_folder}", f"out={out}", *options)
     return out / "model.ckpt"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks through every object of torch and Lightning.
 
 
 def pytest_runtest_setup(item):

@@ -16,6 +16,8 @@ from unittest import mock
 
 import numpy as np
 import torch
+from hydra._internal.hydra import Hydra
+from hydra.core.config_store import ConfigStore
 from PIL import Image
 
 import toys
@@ -31,6 +33,21 @@ class Result(NamedTuple):
     err: str
 
 
+@contextlib.contextmanager
+def _composing_once(arguments):
+    """Spares Hydra the work that is most of a short run. Tests in a new process have it as it is.
+
+    It copies its whole store for each composition, and composes once only to see if a preset is a sweep.
+    """
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(
+            mock.patch.object(ConfigStore, "__deepcopy__", lambda self, _: self, create=True)
+        )
+        if not any(word in str(item) for item in arguments for word in ("experiment=", "hydra")):
+            patches.enter_context(mock.patch.object(Hydra, "get_mode", return_value=None))
+        yield
+
+
 def attempt(program, *arguments):
     """Call `ofu.cli.<program>.main` as a shell would."""
     out, err, code = io.StringIO(), io.StringIO(), 0
@@ -40,6 +57,7 @@ def attempt(program, *arguments):
         mock.patch.object(sys, "path", list(sys.path)),
         mock.patch.object(notes, "handlers", []),
         mock.patch.object(warnings, "formatwarning", warnings.formatwarning),
+        _composing_once(arguments),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
         torch.random.fork_rng(devices=[]),

@@ -87,16 +87,20 @@ def test_every_preset_composes(size):
 
 
 @pytest.fixture(scope="module")
-def project(tmp_path_factory):
+def project(made_once):
     """A working directory with the official data sets in it, and the small models trained."""
-    root = tmp_path_factory.mktemp("project")
-    for name in ("cifar10", "cifar100", "stl10", "cinic10", "eurosat"):
-        official.WRITERS[name](root / "data")
-    with pytest.MonkeyPatch.context() as patch, contextlib.chdir(root):
+
+    def fill(root):
+        for name in ("cifar10", "cifar100", "stl10", "cinic10", "eurosat"):
+            official.WRITERS[name](root / "data")
+        with contextlib.chdir(root):
+            for name in ("ols", "datasets", "ensemble", "ods"):
+                run("train", f"experiment=train_{name}", *TINY)
+
+    with pytest.MonkeyPatch.context() as patch:
         official.accept(patch)
-        for name in ("ols", "datasets", "ensemble", "ods"):
-            run("train", f"experiment=train_{name}", *TINY)
-        yield root
+        with contextlib.chdir(root := made_once("project", fill)):
+            yield root
 
 
 def short(name, *narrowed):

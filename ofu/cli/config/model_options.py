@@ -19,6 +19,8 @@ from ofu.pretrained import Published, fetch
 from ofu.trained import assemble
 
 log = logging.getLogger(__name__)
+USUAL_BACKBONE = "timm/resnet18.a1_in1k"
+"""What `experiment=finetune` trains unless `model=` names another."""
 DOWNLOAD_ARGS = ("pretrained", "weights")
 """The arguments with which timm and torchvision are asked for their weights."""
 
@@ -27,7 +29,7 @@ def register_models() -> None:
     """torchvision's names, and any other name or import path that the command line gives as `model=`."""
     values = (item.removeprefix("model=") for item in sys.argv if item.startswith("model="))
     typed = [name for value in values for name in value.split(",") if "/" in name or is_import_path(name)]
-    for name in {*torchvision_names(), *typed} - set(OWN):
+    for name in {*torchvision_names(), *typed, USUAL_BACKBONE} - set(OWN):
         group, _, last = f"model/{name}".rpartition("/")
         ConfigStore.instance().store(last, {"name": name}, group=group, package="model")
 

@@ -1,2 +1,0 @@
-# @package model
-name: timm/resnet18.a1_in1k
