@@ -2,11 +2,13 @@
 
     OFU_SHARED=DIR python benchmarks/corruption_errors.py [--images 1000] [name ...]
 
-Prints a Markdown table: a ResNet-20's error at severity 5 on the odd positions of CIFAR-10's test set, the
+Measures a ResNet-20's error at severity 5 on the odd positions of CIFAR-10's test set, the
 largest mean pixel difference over the severities for deterministic corruptions, and the time for one batch.
+The figures for all 5,000 images are merged into benchmarks/results/corruption_errors.json.
 """
 
 import argparse
+import json
 import os
 import time
 import timeit
@@ -24,6 +26,7 @@ from ofu.data.corruptions import NAMES, corrupt
 from ofu.nn.resnet20 import ResNet20
 from ofu.seeding import generator
 
+RESULTS = Path(__file__).parent / "results/corruption_errors.json"
 BATCH = 64
 DETERMINISTIC = ("defocus_blur", "zoom_blur", "brightness", "contrast", "pixelate", "jpeg_compression")
 ERRORS = (75.7, 69.2, 76.8, 41.9, 57.6, 40.1, 40.7, 30.7, 45.9, 33.9, 13.2, 73.4, 29.8, 60.6, 29.6)
@@ -75,17 +78,19 @@ def main() -> None:
     model = ResNet20().eval()
     model.load_state_dict(load_file(shared / "data/cifar10-resnet20.safetensors"))
 
-    print(f"| Corruption | Error % | Original % | Gap | Grey levels | ms for {BATCH} images |")
-    print("|---|--:|--:|--:|--:|--:|")
+    results = json.loads(RESULTS.read_text())
     for name in options.names:
-        ours, original = error(model, images, labels, name, options.seed), ORIGINAL_ERROR[name]
-        levels = ""
-        if name in DETERMINISTIC:
-            levels = f"{pixel_difference(shared / 'reference/corruption-samples.npz', name):.2f}"
+        samples = shared / "reference/corruption-samples.npz"
         run = partial(corrupt, images[:BATCH], name, generator=generator(options.seed))
-        ms = 1000 * min(timeit.repeat(run, timer=time.process_time, number=1, repeat=10))
-        row = f"| `{name}` | {ours:.1f} | {original} | {ours - original:+.1f} | {levels} | {ms:.1f} |"
-        print(row, flush=True)
+        results[name] = {
+            "error": round(error(model, images, labels, name, options.seed), 1),
+            "original": ORIGINAL_ERROR[name],
+            "grey_levels": round(pixel_difference(samples, name), 2) if name in DETERMINISTIC else None,
+            "ms": round(1000 * min(timeit.repeat(run, timer=time.process_time, number=1, repeat=10)), 1),
+        }
+        print(name, results[name], flush=True)
+    if options.images == 5000:
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

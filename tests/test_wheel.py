@@ -3,6 +3,9 @@
 import os
 import subprocess
 import sys
+import tomllib
+
+from packaging.requirements import Requirement
 
 from programs import ROOT, summary
 
@@ -29,3 +32,9 @@ def test_the_installed_programs_run_the_main_job(tmp_path):
     found = summary(work / "runs" / "adapt")
     assert found["error"] < found["source_error"] < 0.5
     assert "auto" in (work / "runs" / "adapt" / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_oldest_pillow_that_is_allowed_reads_avif():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    (pillow,) = (found for found in map(Requirement, project["dependencies"]) if found.name == "pillow")
+    assert "11.2.1" not in pillow.specifier  # Its wheels came without the decoder.

@@ -1,0 +1,54 @@
+"""Training, pretrained models, decoding and corruptions."""
+
+from tables import Table, load, spread
+
+
+def accuracy() -> Table:
+    return [["Run", "Validation %", "Test %", "Time"], *(list(row.values()) for row in load("training.csv"))]
+
+
+def _pretrained(job: str) -> list[tuple[str, dict[str, float]]]:
+    return [(f"`{name}`", found) for name, found in load("pretrained.json").get(job, {}).items()]
+
+
+def finetune() -> Table:
+    head = ["Model", "Training images", "Validation error %", "Test images", "Test error %"]
+    return [head] + [
+        [name, run["train"], f"{100 * run['val_error']:.1f}", run["test"], f"{100 * run['test_error']:.1f}"]
+        for name, run in _pretrained("finetune")
+    ]
+
+
+def agreement() -> Table:
+    head = ["Model", "Images", "Same class", "ofu's error %", "The library's error %"]
+    return [head] + [
+        [name, run["images"], run["same"], f"{100 * run['error']:.1f}", f"{100 * run['library_error']:.1f}"]
+        for name, run in _pretrained("agreement")
+    ]
+
+
+def decoding() -> Table:
+    table: Table = [["Model", "Images", "Same class", "Full size, ms", "Reduced, ms", "Model, ms", "Speed-up"]]
+    for name, run in _pretrained("decoding"):
+        exact, fast, model = times = [run[key] for key in ("exact_ms", "fast_ms", "model_ms")]
+        gain = (exact + model) / (fast + model)
+        table.append([name, run["images"], run["same"], *(f"{ms:.0f}" for ms in times), f"{gain:.1f}×"])
+    return table
+
+
+def outside() -> Table:
+    methods = ("frozen", "flhftl", "auto", "tent")
+    return [["Model", "Stream", "Frozen", *(f"`{name}`" for name in methods[1:])]] + [
+        [model, stream, *(spread(list(runs.get(name, {}).values())) for name in methods)]
+        for model, streams in load("outside_models.json").items()
+        for stream, runs in streams.items()
+    ]
+
+
+def corruptions() -> Table:
+    table: Table = [["Corruption", "Error %", "Original %", "Gap", "Grey levels", "ms for 64 images"]]
+    for name, run in load("corruption_errors.json").items():
+        levels = "" if run["grey_levels"] is None else f"{run['grey_levels']:.2f}"
+        gap = f"{run['error'] - run['original']:+.1f}"
+        table.append([f"`{name}`", run["error"], run["original"], gap, levels, run["ms"]])
+    return table
