@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+# Without bytecode, every process that a test starts would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test quick lint docs bench
+.PHONY: install demo test simulated-gpu quick lint docs bench
 
 install: .venv/base
 
@@ -11,9 +13,13 @@ demo: $(DEMO)/model/model.ckpt
 	$(BIN)/python adapt.py experiment=demo ckpt=$<
 	$(BIN)/ofu-report $(DEMO)/streams --out $(DEMO)/report.html
 
-test: lint docs
+# Each of the first three keeps one core busy, so they run side by side.
+test: .venv/dev
+	$(MAKE) --jobs 2 simulated-gpu lint docs
 	$(PYTEST)
-	$(PYTEST) -p simulated_cuda -m gpu
+
+simulated-gpu: .venv/dev
+	$(BIN)/pytest --quiet -p simulated_cuda -m gpu
 
 quick: .venv/dev
 	$(BIN)/ruff check .

@@ -29,7 +29,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture
 def threads():
     """Several threads, as users have. The other tests have one, which hides faults in thread pools."""
-    torch.set_num_threads(4)
+    torch.set_num_threads(2)
     yield
     torch.set_num_threads(1)
 

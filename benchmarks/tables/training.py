@@ -28,7 +28,9 @@ def agreement() -> Table:
 
 
 def decoding() -> Table:
-    table: Table = [["Model", "Images", "Same class", "Full size, ms", "Reduced, ms", "Model, ms", "Speed-up"]]
+    table: Table = [
+        ["Model", "Images", "Same class", "Full size, ms", "Reduced, ms", "Model, ms", "Speed-up"]
+    ]
     for name, run in _pretrained("decoding"):
         exact, fast, model = times = [run[key] for key in ("exact_ms", "fast_ms", "model_ms")]
         gain = (exact + model) / (fast + model)

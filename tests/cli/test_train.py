@@ -165,7 +165,7 @@ def test_a_model_that_calls_view_trains_and_adapts(ssl, arguments, tmp_path):
     )
 
 
-def test_a_table_trains_as_its_folder_does(arguments, toy_folder, tmp_path):
+def test_a_table_trains_as_its_folder_does(arguments, toy_folder, tmp_path, threads):
     files = [f"{name}/{file}" for name in CLASSES for file in list_images(toy_folder / name)]
     table = tmp_path / "labels.csv"
     table.write_text("Label;Path\n" + "".join(f"{f.split('/')[0]};{toy_folder / f}\n" for f in files))
@@ -185,7 +185,7 @@ def test_a_class_with_no_validation_image_gets_a_warning(arguments, tmp_path):
     assert bias[1] == pytest.approx(0, abs=1e-6)
 
 
-def test_an_unwritable_cache_means_no_cache(arguments, tmp_path, monkeypatch):
+def test_an_unwritable_cache_means_no_cache(arguments, tmp_path, monkeypatch, threads):
     (tmp_path / "file").touch()
     monkeypatch.setenv("OFU_CACHE", str(tmp_path / "file" / "cache"))  # Permissions would not stop root.
     assert run("train", *arguments, "trainer.max_epochs=1").err.count("without a cache") == 1
