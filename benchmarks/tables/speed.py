@@ -1,0 +1,84 @@
+"""From benchmarks/speed.py, step_cost.py, fleet.py and ddp.py."""
+
+from typing import Any
+
+from tables import RESULTS, Table, load
+
+
+def _entries(name: str) -> dict[str, Any]:
+    """A benchmark that has not been run has no rows."""
+    return load(name) if (RESULTS / name).exists() else {}
+
+
+def _cases(section: str) -> dict[str, dict[str, float]]:
+    """`auto` has a table of its own, from step_cost.py."""
+    cases = load("speed.json")[section]["cases"]
+    return {name: figures for name, figures in cases.items() if not name.startswith("auto")}
+
+
+def step() -> Table:
+    columns = {"`flhftl`": "flhftl", "`auto`, clean": "auto, clean", "`auto`, shifted": "auto, shifted"}
+    runs = {name: run for name, run in _entries("step_cost.json").items() if "ratios" in run}
+    rows = [
+        [name, f"{run['plain_ms']:.1f}", *(f"{run['ratios'][case]:.2f}" for case in columns.values())]
+        for name, run in runs.items()
+    ]
+    return [["Model", "Plain inference, ms", *columns], *rows]
+
+
+def label_shift() -> Table:
+    cases = _cases("label_shift")
+    rows = [[name, f"{case['ms']:.1f}", f"{case['ms'] / cases['source']['ms']:.2f}"] for name, case in cases.items()]
+    return [["Batch 10", "ms", "Ratio to `source`"], *rows]
+
+
+def test_time() -> Table:
+    cases = sorted(_cases("test_time").items(), key=lambda item: item[1]["ms"])
+    return [["Batch 64, under fog", "ms", "Peak MB"], *([n, f"{c['ms']:.0f}", f"{c['peak_mb']:.0f}"] for n, c in cases)]
+
+
+def overhead() -> Table:
+    pairs = [
+        ("overhead", "tent", "plain Tent loop"),
+        ("overhead", "tent + do", "tent and a source pass"),
+        ("adapt", "adapt.py", "Online"),
+        ("train", "train.py, small", "plain loop, small"),
+        ("train", "train.py, resnet20", "plain loop, resnet20"),
+        ("refit", "exact", "fast"),
+    ]
+    rows = [[f"`{part}`", a, b, f"{_cases(part)[a]['ms'] / _cases(part)[b]['ms']:.2f}"] for part, a, b in pairs]
+    return [["Section", "Case", "Against", "Ratio of times"], *rows]
+
+
+def classes() -> Table:
+    cases, methods = _cases("classes"), ["fth", "flhftl", "rogd", "uogd", "atlas", "mlls", "tracker"]
+    rows = [[f"{k:,}", *(f"{cases[f'{m}, K = {k}']['ms']:.1f}" for m in methods)] for k in (10, 100, 1000)]
+    return [["Classes", *(f"`{method}`" for method in methods)], *rows]
+
+
+def fleet() -> Table:
+    result, rows = _entries("fleet.json"), []
+    if streams := result.get("streams"):
+        rows += [
+            ["The model's weights", f"{streams['weights_mb']:.1f} MB"],
+            ["An `Online`, with its source statistics", f"{streams['online_mb']:.1f} MB"],
+            ["Each further stream of a fleet", f"{streams['stream_mb']:.1f} MB"],
+            ["The time to start one", f"{streams['start_ms']:.0f} ms"],
+            ["Largest difference of its logits from an `Online`'s", f"{streams['gap']:.1g}"],
+        ]
+    for kind, name in (("fleet", "two streams"), ("plain", "plain inference")):
+        if rates := result.get("threads"):
+            one, two = rates[f"{kind}, one"], rates[f"{kind}, two"]
+            rows.append([f"Images a second of {name}, on one thread and on two", f"{one:.0f} and {two:.0f}"])
+    if onnx := result.get("onnx"):
+        gap = max(onnx["gaps"].values())
+        rows.append(["Largest difference of ONNX Runtime's logits from `predict`'s, under fog", f"{gap:.1g}"])
+    return [["With `auto`", "Measured"], *rows]
+
+
+def ddp() -> Table:
+    rows = [
+        [f"`{method}`", f"{run['images']:,}", *(f"{e:.2f}" for e in run["errors"].values()), f"{run['gap']:.1g}"]
+        for method, run in _entries("ddp.json").items()
+    ]
+    return [["Method", "Images", "Error %, one process", "Two", "Largest difference of logits"], *rows]
