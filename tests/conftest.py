@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import shutil
 from pathlib import Path
 
@@ -79,3 +80,12 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def built_in_methods_only():
+    """A method that one test, or one page of the docs, registers is gone by the next."""
+    yield
+    if registry := sys.modules.get("ofu.methods.registry"):
+        for name in set(registry.RECIPES) - registry.BUILT_IN:
+            del registry.RECIPES[name]

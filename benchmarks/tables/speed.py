@@ -28,13 +28,19 @@ def step() -> Table:
 
 def label_shift() -> Table:
     cases = _cases("label_shift")
-    rows = [[name, f"{case['ms']:.1f}", f"{case['ms'] / cases['source']['ms']:.2f}"] for name, case in cases.items()]
+    rows = [
+        [name, f"{case['ms']:.1f}", f"{case['ms'] / cases['source']['ms']:.2f}"]
+        for name, case in cases.items()
+    ]
     return [["Batch 10", "ms", "Ratio to `source`"], *rows]
 
 
 def test_time() -> Table:
     cases = sorted(_cases("test_time").items(), key=lambda item: item[1]["ms"])
-    return [["Batch 64, under fog", "ms", "Peak MB"], *([n, f"{c['ms']:.0f}", f"{c['peak_mb']:.0f}"] for n, c in cases)]
+    return [
+        ["Batch 64, under fog", "ms", "Peak MB"],
+        *([n, f"{c['ms']:.0f}", f"{c['peak_mb']:.0f}"] for n, c in cases),
+    ]
 
 
 def overhead() -> Table:
@@ -46,7 +52,9 @@ def overhead() -> Table:
         ("train", "train.py, resnet20", "plain loop, resnet20"),
         ("refit", "exact", "fast"),
     ]
-    rows = [[f"`{part}`", a, b, f"{_cases(part)[a]['ms'] / _cases(part)[b]['ms']:.2f}"] for part, a, b in pairs]
+    rows = [
+        [f"`{part}`", a, b, f"{_cases(part)[a]['ms'] / _cases(part)[b]['ms']:.2f}"] for part, a, b in pairs
+    ]
     return [["Section", "Case", "Against", "Ratio of times"], *rows]
 
 
@@ -78,7 +86,12 @@ def fleet() -> Table:
 
 def ddp() -> Table:
     rows = [
-        [f"`{method}`", f"{run['images']:,}", *(f"{e:.2f}" for e in run["errors"].values()), f"{run['gap']:.1g}"]
+        [
+            f"`{method}`",
+            f"{run['images']:,}",
+            *(f"{e:.2f}" for e in run["errors"].values()),
+            f"{run['gap']:.1g}",
+        ]
         for method, run in _entries("ddp.json").items()
     ]
     return [["Method", "Images", "Error %, one process", "Two", "Largest difference of logits"], *rows]

@@ -314,7 +314,7 @@ class _Stream(Online):
             if self._in_memory is not None and not self._users and not self._discarded:
                 path = self._fleet._idle_path(self.name)
                 storage.write(self._lean(self._in_memory), path)
-                self._in_memory.close()
+                self._in_memory.release()
                 self._last, self._in_memory, self._on_disk = self._in_memory.last, None, path
                 self._fleet._note_parked(self)
         finally:

@@ -16,7 +16,7 @@ from ofu.engine.weights import Weights
 from ofu.errors import OfuError, OfuWarning
 from ofu.inputs.source import Embedded
 from ofu.limits import MAX_VAL_SCORES, check_limit
-from ofu.nn.network import Network, Output
+from ofu.nn.network import Network, Output, alike
 from ofu.nn.state import copied
 from ofu.seeding import generator
 
@@ -135,6 +135,12 @@ class Context:
                 f"The model's output is NaN or infinite on example {int(broken[0])} of {part}. "
                 "If it is the logarithm of a zero, clamp the probabilities first."
             )
+        in_unit_range = self.network.head_name is None and least.min() >= 0 and most.max() <= 1
+        if in_unit_range and not alike(embedded.logits.sum(1), torch.ones_like(most), 1e-3):
+            message = (
+                f"All the scores on {part} lie in [0, 1], as a sigmoid's do. Give logits: p.logit(1e-7)."
+            )
+            warnings.warn(message, OfuWarning, stacklevel=3)
         # A model that does little better than chance has most likely been set up wrongly.
         accuracy = float((embedded.logits.argmax(1) == labels).float().mean())
         if accuracy <= min(0.5, max(0.05, 3 / self.classes)) and not self.shared.checked:

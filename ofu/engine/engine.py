@@ -177,6 +177,12 @@ class Engine:
                     self._undo.close()
                 self._undo = None
 
+    def release(self) -> None:
+        """End the stream. The adapters and their context refer to each other, and would outlive it."""
+        self.close()
+        if self.started:
+            self.context.adapters = ()
+
     def restore_weights(self) -> None:
         with self.lock, self.working():
             self.close()

@@ -17,6 +17,7 @@ from ofu.inputs.rows import Mask, finite_rows, spread
 from ofu.inputs.screening import explained, holds_scores
 from ofu.inputs.source import moved
 from ofu.monitor import Monitor
+from ofu.nn.modes import mixes_rows
 from ofu.nn.network import Forward, Output
 from ofu.nn.scores import finite_masks
 
@@ -49,6 +50,7 @@ class Predictor:
         self._needs_graph = any(adapter.needs_graph for adapter in adapters)
         self._trains = self._needs_graph or any(adapter.alters_model for adapter in adapters)
         self._splits = all(adapter.pooling == "split" for adapter in adapters)
+        self._splits &= not mixes_rows(context.network.model)
 
     def __call__(self, x: Tensor, known: Output | None, keep_graph: bool) -> Prediction:
         """`known` is the network's output on `x`, if the caller has it already."""

@@ -12,6 +12,11 @@ def batch_norms(model: nn.Module) -> list[_BatchNorm]:
     return [m for m in model.modules() if isinstance(m, _BatchNorm) and m.running_mean is not None]
 
 
+def mixes_rows(model: nn.Module) -> bool:
+    """Whether some BatchNorm layer keeps no statistics, and so uses the batch's even in eval mode."""
+    return any(isinstance(m, _BatchNorm) and m.running_mean is None for m in model.modules())
+
+
 @contextmanager
 def modes_restored(model: nn.Module) -> Iterator[None]:
     """Put back the layers' modes, BatchNorm's settings, and the parameters' `requires_grad` and gradients."""

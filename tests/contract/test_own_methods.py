@@ -8,16 +8,7 @@ import harness
 import ofu
 import toys
 from harness import BATCHES, Host, feed
-from ofu.methods import RECIPES
 from ofu.testing import BrokenContract, check_method
-
-
-@pytest.fixture(autouse=True)
-def registry_restored():
-    names = set(RECIPES)
-    yield
-    for name in set(RECIPES) - names:
-        del RECIPES[name]
 
 
 class Centre(ofu.Adapter):

@@ -1,6 +1,7 @@
 """Many streams over one model: each is an `Online` of its own, in memory, on disk and after loading."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -112,6 +113,14 @@ def test_memory_has_a_bound_with_idle_streams_on_disk():
         sizes.append(tensor_bytes(fleet)[0])
     assert sizes[-1] < sizes[2] + 1000  # Each keeps the flags of its last batch.
     assert fleet.active == [10, 11]
+
+
+def test_a_parked_stream_is_freed_without_the_garbage_collector():
+    fleet = fleet_of("tent")
+    fleet["gate"](BATCHES[0])
+    own_weight = weakref.ref(fleet["gate"].model[1].weight)
+    fleet.park("gate")
+    assert own_weight() is None
 
 
 def test_a_deleted_stream_starts_anew_and_leaves_the_next_save(tmp_path):

@@ -221,3 +221,25 @@ assert not [name for name in sys.modules if name.startswith("ofu.cli")]
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("case", ["flhftl", "tent"])
+def test_a_model_with_a_scripted_part_or_a_hook_that_keeps_state(case):
+    class Taps(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.kept = toys.model(), {}
+            self.net[0] = torch.jit.script(self.net[0])
+            self.net[-1].register_forward_hook(self.keep)
+
+        def keep(self, layer, inputs, output):
+            self.kept["logits"] = output
+
+        def forward(self, x):
+            self.net(x)
+            return self.kept.pop("logits")
+
+    fleet = ofu.Fleet(Taps(), **harness.keywords(case))
+    for name in "ab":
+        assert_close(feed(fleet[name]), expected(case))

@@ -143,3 +143,16 @@ def test_a_cpu_uses_channels_last_for_wide_convolutions_that_work_in_it(flatten,
     assert model[1].weight.is_contiguous()
     assert adapter.export()[1].weight.is_contiguous()
     assert fresh("flhftl").model[3].weight.is_contiguous()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["flhftl", "tracker", "auto"])
+@pytest.mark.filterwarnings("ignore::ofu.OfuWarning")
+def test_one_overflowing_logit_on_a_gpu_loses_that_row_alone(method):
+    model, x = toys.model(), BATCHES[0].clone()
+    x[3] = 50
+    model[-1].register_forward_hook(lambda _, inputs, z: z.masked_fill(z > 100, torch.inf))
+    adapter = online(method, model, device="cuda")
+    logits = feed(adapter, [batch.cuda() for batch in (x, *BATCHES[1:3])])
+    assert logits.isnan().any(1).nonzero().tolist() == [[3]]
+    assert adapter.prior.isfinite().all()

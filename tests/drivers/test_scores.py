@@ -81,6 +81,11 @@ def test_a_black_box_may_give_one_logit():
     assert_close(feed(adapter, map(box, BATCHES)), feed(ofu.Online(box, "fth", val=TWO_CLASSES)), **CLOSE)
 
 
+def test_a_black_box_that_gives_one_probability_is_noticed():
+    with pytest.warns(ofu.OfuWarning, match="as a sigmoid's do"):
+        ofu.Online(nn.Identity(), "fth", val=(one_logit()(TWO_CLASSES[0]).sigmoid(), TWO_CLASSES[1]))
+
+
 def masked_in_the_bias():
     model = toys.model()
     model[-1].bias.data[2] = -torch.inf

@@ -187,6 +187,7 @@ class Adaptation(Callback):
         self.engine, self._distributed = None, trainer.world_size > 1
         precision = Precision(trainer.precision, pl_module.device, scaler)
         engine = assemble(model, self._method_in(trainer), setup, precision)
+        engine.on_alert = setup.on_alert if trainer.is_global_zero else None
         engine.compiled |= is_compiled(pl_module)
         if saved is not None:
             engine.load_state_dict(saved)
