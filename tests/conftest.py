@@ -1,7 +1,7 @@
 import gc
 import os
-import sys
 import shutil
+import sys
 from pathlib import Path
 
 import pytest

@@ -56,7 +56,8 @@ def copy_of(model: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     try:
-        return copy.deepcopy(model, memo)
+        with torch.no_grad():  # The copy of a scripted layer would otherwise have a graph behind its weights.
+            return copy.deepcopy(model, memo)
     except torch.OutOfMemoryError:
         raise
     except (TypeError, RuntimeError) as error:

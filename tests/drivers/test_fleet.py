@@ -60,7 +60,7 @@ def test_a_stream_has_every_member_of_online_and_its_file_opens_alone(tmp_path):
 
 def wide_model():
     with seeded(0):
-        return toys.model().insert(7, torch.nn.Linear(72, 4000)).insert(8, torch.nn.Linear(4000, 72))
+        return toys.model().insert(7, torch.nn.Linear(72, 12_000)).insert(8, torch.nn.Linear(12_000, 72))
 
 
 @pytest.mark.filterwarnings("ignore::ofu.OfuWarning")
@@ -71,7 +71,7 @@ def test_the_weights_are_held_once_however_many_streams_there_are(case):
     for stream in (adapter, fleet["a"], fleet["b"], fleet["c"]):
         feed(stream, BATCHES[2:5])
     assert weights < tensor_bytes(adapter)[0] < 1.5 * weights
-    assert weights < tensor_bytes(fleet)[0] < 1.9 * weights
+    assert weights < tensor_bytes(fleet)[0] < 1.5 * weights
 
 
 def test_an_adapter_that_trains_weights_it_did_not_declare_harms_no_other_stream():
