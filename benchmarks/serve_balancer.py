@@ -14,6 +14,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from serve_common import Client, Pacs, server, write_result
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "serving.md"
@@ -30,11 +32,13 @@ def balancer(nginx: str, folder: Path, ports: tuple[int, int]) -> Iterator[int]:
     scratch = "".join(
         f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
-    settings = f"daemon off; master_process off; pid {folder}/nginx.pid; events {{}}"
+    user = f"user {folder.owner()} {folder.group()};"  # Its default group does not exist on every system.
+    settings = f"{user} daemon off; master_process off; pid {folder}/nginx.pid; events {{}}"
     (folder / "nginx.conf").write_text(f"{settings} http {{ access_log off; {scratch}\n{block} }}")
     with subprocess.Popen([nginx, "-c", folder / "nginx.conf", "-e", folder / "nginx.log"]) as process:
         try:
-            time.sleep(1)
+            time.sleep(2)
+            assert process.poll() is None, "nginx did not start."
             yield port
         finally:
             process.terminate()
@@ -51,9 +55,13 @@ def one_image_each(port: int, file: bytes, statuses: Counter[int]) -> float:
     return round(time.monotonic() - began, 1)
 
 
-def owned(port: int) -> int:
-    client = Client(port)
-    return sum(client.ask(name).status == 200 for name in STREAMS)
+def predicted(port: int) -> int:
+    """The images that the server on this port has answered, by its own /metrics."""
+    connection = Client(port).connection
+    connection.request("GET", "/metrics")
+    families = text_string_to_metric_families(connection.getresponse().read().decode())
+    wanted = "ofu_requests_total", {"route": "/streams/{name}/predict", "status": "200"}
+    return int(sum(each.value for family in families for each in family.samples if each[:2] == wanted))
 
 
 def main() -> None:
@@ -70,20 +78,21 @@ def main() -> None:
         port = stack.enter_context(balancer(options.nginx, Path(scratch), (first, second)))
         for file in pacs.files[:3]:
             one_image_each(port, file, statuses["both"])
-        shares = [owned(first), owned(second)]
+        shares = [predicted(first), predicted(second)]
         victim.kill()
         victim.wait()
         one_image_each(port, pacs.files[3], statuses["one killed"])
         stack.enter_context(server(*keys, f"port={first}"))
-        owned(second)  # As if the stand-in had been busy with every stream until now.
-        handover = one_image_each(port, pacs.files[4], statuses["returned"])
+        direct: Counter[int] = Counter()
+        one_image_each(second, pacs.files[4], direct)  # The stand-in is busy with every stream until now.
+        handover = one_image_each(port, pacs.files[5], statuses["returned"])
         client = Client(port)
         result = {
             "nginx": version.strip().rpartition("/")[2],
-            "streams_of_each_server": shares,
+            "images_of_each_server": shares,
             "statuses": statuses,
             "handover_seconds": handover,
-            "images_answered": sum(counts[200] for counts in statuses.values()),
+            "images_answered": sum(counts[200] for counts in (direct, *statuses.values())),
             "images_in_the_streams": sum(client.ask(name).body["images"] for name in STREAMS),
         }
     write_result("serve_balancer.json", result, options.out)

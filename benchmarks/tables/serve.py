@@ -40,8 +40,8 @@ def failures() -> Table:
         ],
         [
             f"Two servers behind nginx {balanced['nginx']}",
-            "They own {} and {} streams. Replies: {}".format(
-                *balanced["streams_of_each_server"], replies("both")
+            "They answer {} and {} images. Replies: {}".format(
+                *balanced["images_of_each_server"], replies("both")
             ),
         ],
         ["One is killed", f"Replies: {replies('one killed')}"],

@@ -99,7 +99,8 @@ def lines(
     for name, at in alarms:
         plot.line(np.full(2, at), np.array([y.low, y.high]), ALARM, name, thickness=1.2)
     # Dashed lines go on top, where they hide no line that runs the same way.
-    for curve in sorted(reversed(curves), key=lambda curve: curve.pen.dash is not None):
+    top_first = sorted(curves, key=lambda curve: curve.pen.dash is None)
+    for curve in reversed(top_first):
         plot.line(curve.x, curve.y, curve.pen, curve.label)
     plot.label_y(y_name)
     _label_time(plot, timeline)
