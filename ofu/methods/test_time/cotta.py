@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ofu.engine.step import Step
 from ofu.errors import OfuError, check_number
 from ofu.methods.test_time.augmentation import augmented, check_images
-from ofu.methods.test_time.norm_statistics import Ruled, method_rule
+from ofu.methods.test_time.norm_statistics import NetworkWithRule, method_rule
 from ofu.methods.test_time.tent import Descent, cross_entropy
 from ofu.nn.network import Network, Output
 from ofu.nn.views import on_device
@@ -23,10 +23,22 @@ def default_confidence(classes: int) -> float:
 
 
 class CoTTA(Descent):
-    """A teacher, the model's moving average (`momentum`), predicts. The model takes an Adam step toward it.
+    """A teacher, which is the model's moving average, predicts. The model takes an Adam step toward it.
 
-    When the source model's mean top probability is under `confidence`, the teacher's logits are averaged over
-    `augmentations` views. After a step, each weight gets its source value with probability `restoration`.
+    From Wang et al., [Continual Test-Time Domain Adaptation](https://arxiv.org/abs/2203.13591).
+
+    Args:
+        lr: Adam's rate, on all weights.
+        momentum: The share of the teacher's weights that is kept at each step.
+        restoration: The chance that a weight gets its source value back after a step.
+        augmentations: How many views the teacher's logits are averaged over, when the source model is unsure.
+        confidence: The source model is unsure when its mean top probability is below this. The default
+            depends on the number of classes.
+
+    Example:
+        ```python
+        adapter = ofu.Online(model, "cotta", mean=mean, std=std)
+        ```
     """
 
     needs_graph = True
@@ -60,8 +72,8 @@ class CoTTA(Descent):
         super().start()
         context, rule = self.context, method_rule(self.context)
         self.teacher = context.network.copy()
-        self.teach = Ruled(context, self.teacher, rule)
-        self.anchor = Ruled(context, context.source_network(), rule)
+        self.teach = NetworkWithRule(context, self.teacher, rule)
+        self.anchor = NetworkWithRule(context, context.source_network(), rule)
         self.averages = list(self.choose(self.teacher.model).values())
         self.origins = list(self.choose(self.anchor.network.model).values())
         self.threshold = default_confidence(context.classes) if self.confidence is None else self.confidence

@@ -11,7 +11,7 @@ from torch import Tensor
 from ofu.engine.step import Step
 from ofu.errors import OfuError, OfuWarning, check_number
 from ofu.maths.simplex import entropy
-from ofu.methods.test_time.norm_statistics import Ruled, method_rule
+from ofu.methods.test_time.norm_statistics import NetworkWithRule, method_rule
 from ofu.methods.test_time.tent import Tent, cross_entropy
 
 
@@ -25,10 +25,24 @@ def default_similarity(classes: int) -> float:
 
 
 class EATA(Tent):
-    """Tent on the samples with H < E₀ = `margin` · ln K and cos(p, m) < `similarity`, times exp(E₀ − H).
+    """Tent on the images that are confident and unlike recent ones, held near the source weights.
 
-    m is a moving average of the kept predictions. The loss adds `fisher` · Σ F (θ − θ₀)², with F taken from
-    `fisher_images` source images. Left unset, `fisher` is 1 if there is source data, and 0 if there is none.
+    From Niu et al., [Efficient Test-Time Model Adaptation without Forgetting](https://arxiv.org/abs/2204.02610).
+
+    Args:
+        lr: Adam's rate.
+        margin: Only images with an entropy H under E₀ = `margin` · ln K are learnt from. Each counts
+            exp(E₀ − H).
+        similarity: Images are left out if their prediction has a larger cosine than this with the moving
+            average of those kept. The default depends on the number of classes.
+        fisher: The weight of the term Σ F (θ − θ₀)², where F is the Fisher information. By default it is 1 if
+            there is source data, and 0 if there is none.
+        fisher_images: How many source images F is measured on.
+
+    Example:
+        ```python
+        adapter = ofu.Online(model, "eata", val=(x_val, y_val))
+        ```
     """
 
     stateful = (*Tent.stateful, "mean", "importance", "kept")
@@ -79,7 +93,7 @@ class EATA(Tent):
     def _measure_importance(self) -> Tensor:
         """The mean squared batch gradient against the model's own labels."""
         context, squares = self.context, []
-        run = Ruled(context, context.network, method_rule(context))
+        run = NetworkWithRule(context, context.network, method_rule(context))
         for parameter in self.parameters:
             parameter.requires_grad_()
         for x, _ in context.batches(

@@ -10,7 +10,18 @@ from ofu.nn.network import Network
 
 
 class LAME(Adapter):
-    """Outputs the Laplacian assignments Z from the prediction so far and the features. It has no state."""
+    """Pulls each prediction toward those of the batch's similar images. It has no state.
+
+    From Boudiaf et al., [Parameter-free Online Test-time Adaptation](https://arxiv.org/abs/2201.05718).
+
+    Args:
+        laplacian: The graph of similar images, and its solver.
+
+    Example:
+        ```python
+        adapter = ofu.Online(model, "lame", neighbours=5)
+        ```
+    """
 
     pooling = "split"
 

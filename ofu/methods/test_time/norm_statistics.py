@@ -25,10 +25,20 @@ def named_rule(norm: str, alpha: float, prefix: str = "") -> Rule:
 
 
 class NormStatistics(Adapter):
-    """Makes BatchNorm layers use the "batch"'s statistics, "iabn" with `alpha`, or their "frozen" ones.
+    """Chooses the statistics that BatchNorm uses in the method's own pass. Its buffers stay as they are.
 
-    The layers are changed only while the method's own pass runs, and their buffers never. Unless `required`,
-    a model without BatchNorm is let through as it is.
+    Batch statistics are from [Schneider et al.](https://arxiv.org/abs/2006.16971), and instance-aware
+    BatchNorm (IABN) is from [NOTE](https://arxiv.org/abs/2208.05117).
+
+    Args:
+        norm: "batch" for the batch's own statistics, "iabn", or "frozen" for those stored in training.
+        alpha: With IABN, the standard errors by which an image's statistics must differ before they count.
+        required: Whether to refuse a model without BatchNorm.
+
+    Example:
+        ```python
+        adapter = ofu.Online(model, "bn", norm="iabn")
+        ```
     """
 
     changes_weights = False
@@ -80,7 +90,7 @@ def method_rule(context: Context) -> Rule:
     return Rule() if statistics is None else statistics.rule
 
 
-class Ruled:
+class NetworkWithRule:
     """A network that is always run under one rule: a teacher, a frozen reference, or a second pass."""
 
     def __init__(self, context: Context, network: Network, rule: Rule) -> None:

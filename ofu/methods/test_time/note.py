@@ -9,15 +9,26 @@ from ofu.engine.step import Step
 from ofu.errors import check_number
 from ofu.limits import MAX_BATCH
 from ofu.maths.reservoir import admit
-from ofu.methods.test_time.norm_statistics import Ruled, method_rule
+from ofu.methods.test_time.norm_statistics import NetworkWithRule, method_rule
 from ofu.methods.test_time.tent import Tent, cross_entropy
 
 
 class NOTE(Tent):
-    """Keeps `memory` images. After every `period` images of the stream, makes one pass over them.
+    """Entropy minimisation on a memory of images that is balanced by predicted class.
 
-    That pass normalises by the memory's statistics, moves the running ones toward them by `momentum`, and
-    gives one Adam step on the entropy.
+    From Gong et al., [NOTE: Robust Continual Test-time Adaptation Against Temporal
+    Correlation](https://arxiv.org/abs/2208.05117). The method `note` adds instance-aware BatchNorm.
+
+    Args:
+        lr: Adam's rate, on the normalisation layers.
+        memory: How many images are kept.
+        period: The number of stream images between updates. An update is one step on the memory's entropy.
+        momentum: How far an update moves BatchNorm's running statistics toward the memory's.
+
+    Example:
+        ```python
+        adapter = ofu.Online(model, "note", ods="do")
+        ```
     """
 
     needs_graph = False
@@ -33,7 +44,7 @@ class NOTE(Tent):
     def start(self) -> None:
         super().start()
         rule = replace(method_rule(self.context), batch=True, momentum=self.momentum)
-        self.rehearse = Ruled(self.context, self.context.network, rule)
+        self.rehearse = NetworkWithRule(self.context, self.context.network, rule)
         self.waiting = 0
         self._empty(torch.empty(0, device=self.context.device))
 

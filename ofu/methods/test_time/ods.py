@@ -11,7 +11,7 @@ from ofu.errors import OfuError, check_choice, check_number
 from ofu.maths.simplex import safe_log
 from ofu.methods.test_time.cotta import TEACHER, CoTTA
 from ofu.methods.test_time.laplacian import Laplacian
-from ofu.methods.test_time.norm_statistics import Ruled, named_rule
+from ofu.methods.test_time.norm_statistics import NetworkWithRule, named_rule
 from ofu.methods.test_time.tent import CLASS_WEIGHTS
 from ofu.nn.iabn import ALPHA
 from ofu.nn.network import Network, Output
@@ -30,11 +30,24 @@ class Tracked(NamedTuple):
 
 
 class DistributionTracker(Adapter):
-    """Estimates w as the mean of the Laplacian assignments Z.
+    """Estimates the batch's class mix w, as the mean of the Laplacian assignments Z.
 
-    Z starts from a frozen copy of the source model, normalised as `norm` says, and is smoothed over the
-    adapted model's features. `momentum` is the share of the previous w that is kept, and `floor` the share of
-    q0 mixed in. Over CoTTA, `teacher=False` takes the student's features and prediction, not the teacher's.
+    Z starts from the frozen model's predictions, and is smoothed over the adapted model's features.
+
+    Part of [ODS](https://proceedings.mlr.press/v202/zhou23e.html), by Zhou et al.
+
+    Args:
+        laplacian: The graph of similar images, and its solver.
+        norm: The frozen model's BatchNorm statistics: "frozen", "batch" or "iabn".
+        alpha: IABN's threshold, in standard errors.
+        momentum: The share of the previous w that is kept.
+        floor: The share of the source's class mix that is blended into w.
+        teacher: Over CoTTA, whether to take the teacher's features and prediction, or the student's.
+
+    Example:
+        ```python
+        adapter = ofu.Online(model, "tent", ods="do", ods_momentum=0.5)
+        ```
     """
 
     stateful = ("marginal",)
@@ -55,7 +68,7 @@ class DistributionTracker(Adapter):
         self.momentum, self.floor, self.teacher = momentum, floor, teacher
 
     def start(self) -> None:
-        self.source = Ruled(self.context, self.context.source_network(), self.rule)
+        self.source = NetworkWithRule(self.context, self.context.source_network(), self.rule)
         self.marginal = self.context.source_prior.clone()
 
     def refine(self, step: Step) -> Tensor:
@@ -94,9 +107,17 @@ class _AfterTracker(Adapter):
 
 
 class WeightedLoss(_AfterTracker):
-    """Makes the loss of Tent, EATA, CoTTA or NOTE count common classes less. The weights S(w) average 1.
+    """Makes a test-time method's loss count common classes less. The weights S(w) average 1.
 
-    `weighting` is "complement", S = K (1 − w) / (K − 1), or "inverse", S ∝ 1 / w.
+    Part of [ODS](https://proceedings.mlr.press/v202/zhou23e.html), by Zhou et al.
+
+    Args:
+        weighting: "complement" for S = K (1 − w) / (K − 1), or "inverse" for S ∝ 1 / w.
+
+    Example:
+        ```python
+        adapter = ofu.Online(model, "tent", ods="do", ods_weighting="inverse")
+        ```
     """
 
     def __init__(self, weighting: str = "complement") -> None:
@@ -111,7 +132,19 @@ class WeightedLoss(_AfterTracker):
 
 
 class PredictionOptimiser(_AfterTracker):
-    """The kind "so" adds ln(w / q0) to the logits, and "do" predicts in proportion to √(z p)."""
+    """Corrects the prediction by the estimate of a `DistributionTracker` that comes before it.
+
+    Part of [ODS](https://proceedings.mlr.press/v202/zhou23e.html), by Zhou et al.
+
+    Args:
+        kind: "so" (statistics optimisation) adds ln(w / q0) to the logits. "do" (distribution optimisation)
+            predicts in proportion to √(z p).
+
+    Example:
+        ```python
+        adapter = ofu.Online(model, "tent", ods="so")
+        ```
+    """
 
     def __init__(self, kind: str = "do") -> None:
         check_choice("prediction optimiser", kind, ("so", "do"))

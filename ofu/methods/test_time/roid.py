@@ -9,7 +9,7 @@ from ofu.engine.step import Step
 from ofu.errors import OfuError, check_choice, check_number
 from ofu.maths.simplex import entropy
 from ofu.methods.test_time.augmentation import augmented, check_images
-from ofu.methods.test_time.norm_statistics import Ruled, method_rule
+from ofu.methods.test_time.norm_statistics import NetworkWithRule, method_rule
 from ofu.methods.test_time.tent import OPTIMISERS, Tent, class_weighted, cross_entropy
 from ofu.nn.network import Network
 
@@ -59,7 +59,7 @@ class ROID(Tent):
     def start(self) -> None:
         super().start()
         context = self.context
-        self.second_pass = Ruled(context, context.network, method_rule(context))
+        self.second_pass = NetworkWithRule(context, context.network, method_rule(context))
         self.origins = [parameter.detach().clone() for parameter in self.parameters]
         self.recent = torch.full((context.classes,), 1 / context.classes, device=context.device)
 

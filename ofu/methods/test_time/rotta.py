@@ -13,7 +13,7 @@ from ofu.limits import MAX_BATCH
 from ofu.maths.simplex import entropy
 from ofu.methods.test_time.augmentation import augmented, check_images
 from ofu.methods.test_time.moving_statistics import MovingAverage
-from ofu.methods.test_time.norm_statistics import Ruled
+from ofu.methods.test_time.norm_statistics import NetworkWithRule
 from ofu.methods.test_time.tent import Tent, cross_entropy
 from ofu.nn.network import Network
 
@@ -97,7 +97,10 @@ class RoTTA(Tent):
         context, rule = self.context, MovingAverage(momentum=self.momentum)
         self.student = context.network.copy()
         super().start()
-        self.teach, self.study = Ruled(context, context.network, rule), Ruled(context, self.student, rule)
+        self.teach, self.study = (
+            NetworkWithRule(context, context.network, rule),
+            NetworkWithRule(context, self.student, rule),
+        )
         self.averages = list(self.choose(context.network.model).values())
         self.seen = 0
         self._empty(torch.empty(0, device=context.device))

@@ -9,7 +9,7 @@ from torch.nn.utils import get_total_norm
 from ofu.engine.step import Step
 from ofu.errors import OfuError, check_choice, check_number
 from ofu.maths.simplex import entropy
-from ofu.methods.test_time.norm_statistics import Ruled, method_rule
+from ofu.methods.test_time.norm_statistics import NetworkWithRule, method_rule
 from ofu.methods.test_time.tent import OPTIMISERS, Tent, cross_entropy
 
 
@@ -34,6 +34,7 @@ class SAR(Tent):
     """
 
     stateful = (*Tent.stateful, "average", "resets")
+    pooling = "repeat"  # Every rank must move uphill by the whole batch's gradient.
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class SAR(Tent):
     def start(self) -> None:
         super().start()
         context, log_classes = self.context, math.log(self.context.classes)
-        self.second_pass = Ruled(context, context.network, method_rule(context))
+        self.second_pass = NetworkWithRule(context, context.network, method_rule(context))
         self.max_entropy = self.margin * log_classes
         self.min_loss = 0.2 * log_classes / math.log(1000) if self.collapse is None else self.collapse
         self.origins = [parameter.detach().clone() for parameter in self.parameters]

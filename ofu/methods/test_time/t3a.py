@@ -56,9 +56,8 @@ class T3A(Adapter):
 
     def start(self) -> None:
         matrix = self.context.network.head_matrix()
-        if (
-            self.context.network.readout.binary
-        ):  # The scores (0, z) say the same as (−z/2, z/2), which have rows.
+        if self.context.network.readout.binary:
+            # The scores (0, z) say the same as (−z/2, z/2), in which neither class has a row of zeros.
             matrix = matrix - matrix.mean(0)
         rows, bias = matrix[:, :-1], matrix[:, -1]
         # Each row supports its own class, whatever the layer would call it, so that no class starts empty.

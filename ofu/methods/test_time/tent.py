@@ -105,7 +105,18 @@ def _normalises(module: nn.Module) -> bool:
 
 
 class Tent(Descent):
-    """One Adam step a batch on the mean entropy, over the normalisation layers' scales and shifts."""
+    """One Adam step a batch on the mean entropy, over the normalisation layers' scales and shifts.
+
+    From Wang et al., [Tent: Fully Test-Time Adaptation by Entropy Minimization](https://arxiv.org/abs/2006.10726).
+
+    Args:
+        lr: Adam's rate.
+
+    Example:
+        ```python
+        adapter = ofu.Online(model, "tent", lr=1e-3)
+        ```
+    """
 
     needs_graph = True
 

@@ -68,7 +68,7 @@ class TRIBE(Tent):
         network, classes = self.context.network, self.context.classes
         usual = {name: float(np.interp(math.log10(classes), (1, 2, 3), v)) for name, v in PUBLISHED.items()}
         self.settings = usual | self.given
-        self.anchor, self.layers = network.copy(), batch_norms(network.model)
+        self.anchor, self.layers = self.context.source_network(), batch_norms(network.model)
         source = [
             torch.stack([layer.get_buffer(f"running_{m}") for m in ("mean", "var")]) for layer in self.layers
         ]
