@@ -41,6 +41,7 @@ stream:
   shuffle: null
   workers: null
   reset: false
+  visits: null
   split: test
 
 feedback:

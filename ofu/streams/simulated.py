@@ -81,7 +81,8 @@ class OfficialPool(Pool):
 class SimulatedStream(Stream):
     """Each batch depends only on the seed and its step: labels from the shift, then images with replacement.
 
-    With `reset`, the method starts anew whenever the segment, and so the corruption, changes.
+    With `reset`, the method starts anew whenever the segment, and so the corruption, changes. With several
+    `visits`, the same `steps` batches come again that many times in all.
     """
 
     labelled = True
@@ -97,8 +98,10 @@ class SimulatedStream(Stream):
         batch_size: int,
         seed: int,
         reset: bool = False,
+        visits: int = 1,
     ) -> None:
-        self.pool, self.shift, self.steps, self.batch_size, self.reset = pool, shift, steps, batch_size, reset
+        self.pool, self.shift, self.batch_size, self.reset = pool, shift, batch_size, reset
+        self.steps, self.period = steps * visits, steps if visits > 1 else None
         count, classes = len(pool.corruptions.names), len(source_prior)
         if count > horizon:
             raise OfuError(f"{count} corruptions need at least {count} steps.")
@@ -119,17 +122,21 @@ class SimulatedStream(Stream):
                 stacklevel=2,
             )
 
+    def _place(self, step: int) -> int:
+        """The step of the first visit that this one repeats."""
+        return step % self.period if self.period else step
+
     def batch(self, step: int) -> Batch:
-        present = (self.counts > 0).double()
-        prior = self.shift.marginal(step) * present
+        present, place = (self.counts > 0).double(), self._place(step)
+        prior = self.shift.marginal(place) * present
         prior = prior / prior.sum() if prior.any() else present / present.sum()
-        draw = generator(self.timeline.seed, "batch", step)
+        draw = generator(self.timeline.seed, "batch", place)
         labels = torch.multinomial(prior, self.batch_size, replacement=True, generator=draw)
         offsets = torch.randint(2**62, labels.shape, generator=draw) % self.counts[labels]
         index = self.by_class[self.starts[labels] + offsets]
-        segment, names = self.timeline.segment(step), self.pool.corruptions.names
+        segment, names = self.timeline.segment(place), self.pool.corruptions.names
         corruption = names[segment % len(names)]
-        reset = self.reset and step > 0 and segment != self.timeline.segment(step - 1)
+        reset = self.reset and step > 0 and segment != self.timeline.segment(self._place(step - 1))
         samples = [self.pool.names[i] for i in index.tolist()]
         return Batch(
             step, self.pool.images(index, corruption, draw), samples, labels, prior, corruption, reset

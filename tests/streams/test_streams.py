@@ -95,3 +95,18 @@ def test_each_readable_file_comes_once_however_arrivals_and_stops_fall(seed, tmp
             state = stream.state_dict()
     assert sorted(handled) == sorted(readable)
     assert len(stream.unreadable()) == 40 - len(readable)
+
+
+def test_a_recurring_stream_shows_the_same_images_at_each_visit():
+    pixels = torch.arange(0, 240, 20, dtype=torch.uint8).view(12, 1, 1, 1).expand(12, 1, 4, 4)
+    images = ImageSet.whole(pixels, torch.arange(12) % 4, list("abcdefghijkl"), "")
+    pool = Pool(images, Corruptions(["gaussian_noise", "contrast", "shot_noise"]))
+    options = {"steps": 6, "horizon": 6, "batch_size": 8, "seed": 0, "reset": True}
+    once, thrice = (
+        list(SimulatedStream(pool, SHIFTS["open_world"](), SOURCE, visits=n, **options)) for n in (1, 3)
+    )
+    assert [batch.step for batch in thrice] == list(range(18))
+    assert [batch.step for batch in thrice if batch.reset] == list(range(2, 18, 2))
+    for batch, first in zip(thrice, once * 3, strict=True):
+        assert torch.equal(batch.images, first.images)
+        assert (batch.samples, batch.corruption) == (first.samples, first.corruption)

@@ -31,7 +31,7 @@ def check_stream(stream: Config, saved: dict[str, Any]) -> None:
     check_number("stream.batch_size", stream["batch_size"], 1, whole=True)
     check_limit("stream.batch_size", stream["batch_size"], MAX_BATCH)
     check_choice("stream.split", stream["split"], ("test", "val"))
-    for key in ("steps", "horizon", "every"):
+    for key in ("steps", "horizon", "every", "visits"):
         if stream[key] is not None:
             check_number(f"stream.{key}", stream[key], 1, whole=True)
     if stream["wait"] is not None:
@@ -97,8 +97,9 @@ def _stream(config: Config, deployment: Deployment) -> Stream:
     ).prior
     assert prior is not None
     shift = SHIFTS[config["shift"]["name"]](**without_name(config["shift"]))
+    reset, visits = bool(options["reset"]), options["visits"] or 1
     return SimulatedStream(
-        pool, shift, prior, horizon=options["horizon"], reset=bool(options["reset"]), **common
+        pool, shift, prior, horizon=options["horizon"], reset=reset, visits=visits, **common
     )
 
 
@@ -147,5 +148,7 @@ def protocol_of(config: Config, deployment: Deployment) -> dict[str, Any]:
     protocol |= {f"stream.{key}": stream[key] for key in ("separate", "shuffle") if stream[key]}
     if simulated:
         protocol |= {f"stream.{key}": stream[key] for key in ("batch_size", "reset", "split")}
+        if (stream["visits"] or 1) > 1:
+            protocol["stream.repeats_after"] = stream["steps"]
         protocol |= {"shift": config["shift"], "data": deployment.data_name}
     return protocol

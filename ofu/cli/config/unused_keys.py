@@ -8,7 +8,7 @@ from ofu.methods import shared_options
 from ofu.streams import video
 
 log = logging.getLogger(__name__)
-_SIMULATED = ("shift", "stream.split", "stream.reset", "corruption.root")
+_SIMULATED = ("shift", "stream.split", "stream.reset", "stream.visits", "corruption.root")
 _NEEDS: dict[str, tuple[Callable[[Config], object], str]] = {
     "stream.every": (lambda config: _is_video(config), "unless stream.path is a video"),
     "stream.wait": (lambda config: config["stream"]["watch"], "without stream.watch=true"),

@@ -40,4 +40,5 @@ keys:
     corruption.frost_folder: A folder of frost pictures, in place of the generated ones.
     corruption.root: The folder of the official CIFAR-10-C or CIFAR-100-C files, to draw from.
     stream.reset: Start the method anew at each corruption.
+    stream.visits: Play the simulated stream this many times, with the same images, to see whether a method wears out.
     stream.split: Draw from the test images, or from val for tuning.
