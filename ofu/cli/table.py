@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from ofu.data.table import is_table
 from ofu.report import find_runs, group_runs
+from ofu.report.groups import Variant
 from ofu.report.runs import method_label
 
 _SAID_ELSEWHERE = ("skipped", "accuracy", "accuracy_low", "accuracy_high", "frozen_accuracy")
@@ -28,16 +30,34 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.2%}"
 
 
+def _verdict(variant: Variant) -> list[str]:
+    """The points gained over the frozen model, and the estimated error, as means over the seeds."""
+    estimates = [1 - run.signals["accuracy"] for run in variant.runs if "accuracy" in run.signals]
+    return [
+        f"{-100 * fmean(variant.differences):+z.2f}" if variant.differences else "-",
+        f"{100 * fmean(estimates):.0f}" if estimates else "-",
+    ]
+
+
 def sweep_tables(folders: Sequence[Path]) -> Iterator[str]:
-    """For each labelled stream in a sweep, every method's error beside the frozen model's."""
+    """For each labelled stream in a sweep, every method's error beside the frozen model's.
+
+    The estimate is the method's own, made without the labels, for the stream's latest images.
+    """
+    heading = ["Method", "error %", "frozen %", "gain", "estimated error %", "seeds"]
     for group in group_runs(find_runs(folders)[0]):
         rows = [
-            [v.label, *(s.text() if s else "-" for s in (v.error, group.frozen)), str(len(v.runs))]
+            [
+                v.label,
+                *(s.text() if s else "-" for s in (v.error, group.frozen)),
+                *_verdict(v),
+                str(len(v.runs)),
+            ]
             for v in group.variants
             if v.error
         ]
         if rows:
-            yield f"\n{group.title}\n{table([['Method', 'error %', 'frozen %', 'seeds'], *rows])}"
+            yield f"\n{group.title}\n{table([heading, *rows])}"
 
 
 def _with_labels(summary: dict[str, Any]) -> str:

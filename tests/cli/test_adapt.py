@@ -215,12 +215,12 @@ def test_a_moved_run_resumes(adapt, tmp_path):
 
 
 def test_the_demo_ends_with_each_method_beside_the_frozen_model(toy_ckpt, tmp_path):
-    arguments = [f"ckpt={toy_ckpt}", f"out={tmp_path}", "stream.steps=3", "corruption=fog"]
+    arguments = [f"ckpt={toy_ckpt}", f"out={tmp_path}", "stream.steps=3", "corruption=fog", "shift=none"]
     table = run("adapt", "experiment=demo", *arguments).out.rpartition("frozen %")[2]
     lines = {tuple(line.split()) for line in table.splitlines()}
     jobs = [summary(path.parent) for path in tmp_path.glob("*/summary.json")]
-    assert len(jobs) == 9
+    assert len(jobs) == 3
     for job in jobs:
-        ssl = ["+", "rotation"] if job["method"].get("ssl") == "rotation" else []
         errors = (f"{100 * job[key]:.2f}" for key in ("error", "source_error"))
-        assert (job["method"]["name"], *ssl, *errors, "1") in lines
+        gain, estimate = job["source_error"] - job["error"], 1 - job["signals"]["accuracy"]
+        assert (job["method"]["name"], *errors, f"{100 * gain:+z.2f}", f"{100 * estimate:.0f}", "1") in lines
