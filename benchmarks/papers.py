@@ -1,116 +1,174 @@
-"""The runs behind docs/results.md.
+"""The runs behind the papers' tables in docs/results.md.
 
-    python benchmarks/papers.py commands             print the adapt.py commands
-    python benchmarks/papers.py run [NAME ...]       run those sweeps, or all, in this process; then collect
-    python benchmarks/papers.py collect              runs/results -> benchmarks/results/papers.csv -> the page
+    python benchmarks/papers.py train [NETWORK ...] --data DIR     train networks into --models
+    python benchmarks/papers.py run [SWEEP ...] --data DIR         run sweeps, or all, and record them
+    python benchmarks/papers.py commands [SWEEP ...] --data DIR    print the adapt.py commands
 
-The models c10, c10-entropy and c10-moco must be in `--runs`; the page says how to train them.
+DIR holds cifar10/{train,test}/<class>/ and eurosat/<class>/. A network that --models lacks is taken from
+benchmarks/models. Finished jobs are kept in --out and skipped. Each becomes a row of results/papers.csv, and
+`python benchmarks/pages.py` then makes the tables. The sweeps that begin with `resnet18` need a GPU.
 """
 
 import argparse
-import csv
 import json
-import sys
 from pathlib import Path
 
-import pages
+import records
+from timings.programs import run_program
 
-RESULTS = Path(__file__).parent / "results/papers.csv"
-COMMON = "-m ckpt={runs}/c10 out={runs}/results score_source=false"
-COMMON += " trainer.enable_progress_bar=false"
-SIX = "flhftl,ftfwh,fth,rogd,uogd,atlas"
-BOTH = "corruption=none,fog"
-OPEN = "shift=open_world corruption=all stream.steps=150"
-OTHER_MODELS = "ckpt={runs}/c10-entropy,{runs}/c10-moco"
-MEMBERS = "method.ensemble=[{runs}/c10-entropy,{runs}/c10-moco]"
-
-SWEEPS = {
-    "ols": f"seed=0,1,2 {BOTH} method=source,oracle,{SIX}",
-    "ofu": f"seed=0,1,2 {BOTH} method={SIX},source ssl=rotation",
-    "auto": f"seed=0,1,2 {BOTH} method=auto",
-    "bernoulli": f"shift=bernoulli {BOTH} method=flhftl score_source=true",
-    "bernoulli_ofu": f"shift=bernoulli {BOTH} method=flhftl ssl=rotation",
-    "bernoulli_auto": f"shift=bernoulli {BOTH} method=auto",
-    "losses": f"{OTHER_MODELS} {BOTH} method=flhftl score_source=true",
-    "entropy": f"ckpt={{runs}}/c10-entropy {BOTH} method=flhftl ssl=entropy",
-    "moco": f"ckpt={{runs}}/c10-moco {BOTH} method=flhftl ssl=moco",
-    "losses_auto": f"{OTHER_MODELS} {BOTH} method=auto",
-    "equation5": f"{BOTH} method=oracle ssl=rotation",
-    "order": f"{BOTH} method=flhftl ssl=none,rotation update_first=true",
-    "self_training": f"method=self_training ssl=rotation {MEMBERS}",
-    "true_labels": "method=oracle_labels ssl=rotation",
-    "tta": f"{OPEN} seed=0,1,2 method=source,bn,tent,eata",
-    "lame": f"{OPEN} seed=0,1,2 method=lame method.norm=batch",
-    "ods": f"{OPEN} seed=0,1,2 method=note ods=none,do",
-    "cotta": f"{OPEN} method=cotta",
-    "open_auto": f"{OPEN} seed=0,1,2 method=auto",
-    "gamma2": f"{OPEN} shift.gamma=2 method=source,bn,tent,eata",
-    "gamma2_lame": f"{OPEN} shift.gamma=2 method=lame method.norm=batch",
-    "gamma2_ods": f"{OPEN} shift.gamma=2 method=note ods=none,do",
-    "gamma2_auto": f"{OPEN} shift.gamma=2 method=auto",
-    "tracker_alone": f"{OPEN} method=tent,note ods=do ods.optimiser=false",
-    "tent_ods": f"{OPEN} method=tent ods=do",
-    "so": f"{OPEN} method=note ods=so",
-    "note_lame": f"{OPEN} method=note_lame",
+RESULTS, COMMITTED = records.RESULTS / "papers.csv", Path(__file__).parent / "models"
+SMALL = "model.width=32 batch_size=128 trainer.max_epochs=20 trainer.precision=bf16-mixed"
+NARROW = f"{SMALL} model.width=16 trainer.max_epochs=8 ssl=none"
+RESNET = "model=resnet18 batch_size=512 fit.lr=0.2 trainer.max_epochs=30 trainer.precision=bf16-mixed"
+NETWORKS = {
+    "c10": f"{SMALL} ssl=rotation",
+    "c10-entropy": f"{SMALL} ssl=entropy trainer.max_epochs=8",
+    "c10-moco": f"{SMALL} ssl=moco trainer.max_epochs=8",
+    "rotation": f"{SMALL} ssl=rotation trainer.precision=32-true",
+    "plain": NARROW,
+    "iabn": f"{NARROW} model.iabn=true",
+    "eurosat": f"{SMALL} ssl=rotation data.size=32 batch_size=64 trainer.max_epochs=30",
+    "resnet18": f"{RESNET} ssl=rotation",
+    "resnet18-iabn": f"{RESNET} ssl=none model.iabn=true trainer.max_epochs=20",
 }
 
+SIX = "flhftl,ftfwh,fth,rogd,uogd,atlas"
+BOTH = "corruption=none,fog"
+FOUR = "method=source,flhftl ssl=none,rotation"
+SHORT = "stream.steps=500"
+OPEN = "shift=open_world corruption=all stream.steps=150"
+GAMMAS = f"{OPEN} shift.gamma=10,2,5"
+SELF_TRAINING = "method=self_training ssl=rotation method.ensemble="
 
-def arguments(name: str, runs: Path) -> list[str]:
-    by_key = {word.split("=")[0]: word for word in f"{COMMON} {SWEEPS[name]}".split()}
-    return [word.format(runs=runs) for word in by_key.values()]
+
+def ods_sweeps(prefix: str, plain: str, iabn: str) -> dict[str, tuple[str, str]]:
+    sweeps = {
+        "baselines": (plain, f"{GAMMAS} method=source,bn,tent,eata"),
+        "lame": (plain, f"{GAMMAS} method=lame method.norm=batch"),
+        "cotta": (plain, f"{OPEN} method=cotta ods=none,do"),
+        "tent_ods": (plain, f"{GAMMAS} method=tent ods=do"),
+        "tent_tracker": (plain, f"{OPEN} method=tent ods=do ods.optimiser=false"),
+        "iabn": (iabn, f"{GAMMAS} method=source"),
+        "note": (iabn, f"{GAMMAS} method=note ods=none,do"),
+        "note_tracker": (iabn, f"{OPEN} method=note ods=do ods.optimiser=false"),
+        "note_so": (iabn, f"{OPEN} method=note ods=so"),
+        "note_lame": (iabn, f"{OPEN} method=note_lame"),
+    }
+    return {prefix + name: sweep for name, sweep in sweeps.items()}
 
 
-def row_of(summary: dict) -> dict:
+SWEEPS = {
+    "ols": ("c10", f"{BOTH} method=source,oracle,{SIX}"),
+    "ofu": ("c10", f"{BOTH} method={SIX},source ssl=rotation"),
+    "bernoulli": ("c10", f"shift=bernoulli {BOTH} method=flhftl ssl=none,rotation score_source=true"),
+    "entropy": ("c10-entropy", f"{BOTH} method=flhftl ssl=none,entropy score_source=true"),
+    "moco": ("c10-moco", f"{BOTH} method=flhftl ssl=none,moco score_source=true"),
+    "equation5": ("c10", f"{BOTH} method=oracle ssl=rotation"),
+    "order": ("c10", f"{BOTH} method=flhftl ssl=none,rotation update_first=true"),
+    "pseudo_labels_10": ("c10", SELF_TRAINING + "[{c10-entropy},{c10-moco}]"),
+    "true_labels_10": ("c10", "method=oracle_labels ssl=rotation"),
+    "open_world": ("c10", f"{OPEN} shift.gamma=10,2 method=source,bn,tent,eata"),
+    "open_world_lame": ("c10", f"{OPEN} shift.gamma=10,2 method=lame method.norm=batch"),
+    "open_world_note": ("c10", f"{OPEN} shift.gamma=10,2 method=note ods=none,do"),
+    "open_world_others": ("c10", f"{OPEN} method=cotta,note_lame"),
+    "open_world_parts": ("c10", f"{OPEN} method=tent,note ods=do ods.optimiser=false,true"),
+    "open_world_so": ("c10", f"{OPEN} method=note ods=so"),
+    "mild_noise": ("rotation", f"{SHORT} {FOUR} corruption=gaussian_noise corruption.parameters=0.03"),
+    "mild_fog": ("rotation", f"{SHORT} {FOUR} corruption=fog corruption.severity=3"),
+    "mild_pixelate": ("rotation", f"{SHORT} {FOUR} corruption=pixelate corruption.severity=4"),
+    "eurosat": ("eurosat", f"{SHORT} {FOUR}"),
+    "no_updates": ("rotation", f"{SHORT} {BOTH} method=flhftl"),
+    "tau": ("rotation", f"{SHORT} {BOTH} method=flhftl ssl=rotation tau=100,10"),
+    "tau_1": ("rotation", f"{SHORT} {BOTH} method=flhftl ssl=rotation tau=1"),
+    "no_labels": ("rotation", f"{SHORT} method=flhftl ssl=rotation stream.batch_size=50"),
+    "pseudo_labels": ("rotation", f"{SHORT} {SELF_TRAINING}[{{iabn}},{{plain}}] stream.batch_size=50"),
+    "true_labels": ("rotation", f"{SHORT} method=oracle_labels ssl=rotation stream.batch_size=50"),
+    **ods_sweeps("ods_", "plain", "iabn"),
+    "resnet18_flhftl": ("resnet18", f"{BOTH} {FOUR}"),
+    "resnet18_exact": ("resnet18", f"{BOTH} method=flhftl ssl=rotation refit=exact"),
+    "resnet18_others": ("resnet18", f"{BOTH} method=ftfwh,fth,rogd,uogd,atlas,oracle ssl=none,rotation"),
+    **ods_sweeps("resnet18_ods_", "resnet18", "resnet18-iabn"),
+}
+MEASURED = ("error", "source_error", "marginal_kl", "weights")
+"""The other columns say which run a row is."""
+
+
+def checkpoint(network: str, models: Path) -> Path:
+    own = models / network / "model.ckpt"
+    committed = COMMITTED / f"{network}.ckpt"
+    return committed if committed.exists() and not own.exists() else own
+
+
+def command(network: str, line: str, asked: argparse.Namespace) -> list[str]:
+    """A command line's words, with the data and the device added. Of a repeated key, the last counts."""
+    root = asked.data / ("eurosat" if network == "eurosat" else "cifar10")
+    words = ["data=folder", f"data.root={root}", f"trainer.accelerator={asked.device}", *line.split()]
+    return list({word.split("=")[0]: word for word in [*words, "trainer.enable_progress_bar=false"]}.values())
+
+
+def sweep_command(name: str, asked: argparse.Namespace) -> list[str]:
+    network, line = SWEEPS[name]
+    line = line.format(**{member: checkpoint(member, asked.models) for member in NETWORKS})
+    precision = "32-true" if network.startswith("c10") else "bf16-mixed"
+    words = command(network, f"score_source=false trainer.precision={precision} {line}", asked)
+    where = [f"ckpt={checkpoint(network, asked.models)}", f"out={asked.out / network}"]
+    return ["-m", f"seed={','.join(asked.seeds)}", *where, *words]
+
+
+def row_of(path: Path) -> records.Row:
+    summary = json.loads(path.read_text())
     config, method = summary["config"], summary["method"]
+    corruption = config["corruption"]
+    strength = corruption.get("parameters") or corruption.get("severity", 5)
     return {
-        "model": Path(config["ckpt"]).name,
+        "model": path.parents[1].name,
         "shift": config["shift"]["name"],
         "gamma": config["shift"].get("gamma", ""),
-        "corruption": config["corruption"]["name"],
+        "corruption": corruption["name"] + ("" if strength == 5 else f" {strength}"),
         "method": method["name"],
         "ssl": method.get("ssl", "none"),
         "tau": method.get("tau", ""),
+        "refit": method.get("refit", ""),
         "ods": "tracker" if method.get("ods_optimiser") is False else method.get("ods", "none"),
         "update_first": config["update_first"],
         "seed": config["seed"],
         "samples": summary["samples"],
         "error": round(summary["error"], 5),
-        "source_error": round(summary["source_error"], 5) if "source_error" in summary else "",
+        "source_error": "" if summary.get("source_error") is None else round(summary["source_error"], 5),
         "marginal_kl": round(summary["marginal_kl"], 4),
-        "update": " ".join(f"{k}={method[f'ssl_{k}']}" for k in ("lr", "epochs", "norm") if "tau" in method),
         "weights": summary["weights_sha256"][:8],
     }
 
 
-def collect(runs: Path) -> None:
-    rows = [row_of(json.loads(path.read_text())) for path in runs.glob("results/*/summary.json")]
-    if not rows:
-        sys.exit(f"error: {runs / 'results'} holds no finished run.")
-    with RESULTS.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(sorted(rows, key=lambda row: list(map(str, row.values()))))
-    pages.main()
+def record(out: Path) -> None:
+    if rows := [row_of(path) for path in out.glob("*/*/summary.json")]:
+        records.merge(RESULTS, rows, [column for column in rows[0] if column not in MEASURED])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("action", choices=["commands", "run", "collect"])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(SWEEPS))
-    parser.add_argument("--runs", type=Path, default=Path("runs"))
+    parser.add_argument("action", choices=["train", "run", "commands"])
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--models", type=Path, default=Path("runs/papers/models"))
+    parser.add_argument("--out", type=Path, default=Path("runs/papers/results"))
+    parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
+    parser.add_argument("--device", default="auto")
     asked = parser.parse_intermixed_args()
-    if unknown := set(asked.names) - set(SWEEPS):
-        parser.error(f"there is no sweep {min(unknown)}")
-    for name in asked.names or SWEEPS:
-        if asked.action == "commands":
-            print("python adapt.py", *arguments(name, asked.runs))
-        elif asked.action == "run":
-            from ofu.cli import adapt
-
-            sys.argv[1:] = arguments(name, asked.runs)
-            adapt.main()
-    if asked.action != "commands":
-        collect(asked.runs)
+    known = NETWORKS if asked.action == "train" else SWEEPS
+    if unknown := set(asked.names) - set(known):
+        parser.error(f"there is no {min(unknown)}; choose from {' '.join(known)}")
+    for name in asked.names or known:
+        if asked.action == "train":
+            run_program(
+                "train", *command(name, NETWORKS[name], asked), f"out={asked.models / name}", "resume=true"
+            )
+        elif asked.action == "commands":
+            print("python adapt.py", *sweep_command(name, asked))
+        else:
+            run_program("adapt", *sweep_command(name, asked))
+            record(asked.out)
+            print(f"Recorded {name}.", flush=True)
 
 
 if __name__ == "__main__":

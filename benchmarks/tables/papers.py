@@ -1,12 +1,14 @@
-"""The tables of docs/results.md, from benchmarks/results/papers.csv and the published figures."""
+"""The papers' experiments, from results/papers.csv and the published figures."""
 
 from statistics import fmean
 
 from tables import Table, load, spread
 
-USUAL = {"model": "c10", "shift": "sinusoidal", "ssl": "none", "ods": "none", "update_first": False}
-OPEN = {"shift": "open_world", "corruption": "all", "gamma": 10}
+USUAL = {"shift": "sinusoidal", "ssl": "none", "ods": "none", "update_first": False, "samples": 10_000}
+OPEN = {"shift": "open_world", "corruption": "all", "samples": 9600}
 STREAMS = ("none", "fog")
+ROTATION = {"ssl": "rotation", "tau": 100}
+OFU = {"method": "flhftl", "refit": "fast", **ROTATION}
 
 # Error % without and with OFU: Wu et al., NeurIPS 2024; ResNet-18, clean, sinusoidal, τ = 100.
 OLS = [
@@ -18,125 +20,187 @@ OLS = [
     ("FLH-FTL", "flhftl", "12.02 → 7.45"),
 ]
 LOSSES = [
-    ("Rotation", "rotation", {}, "12.02 → 7.45"),
+    ("Rotation", "rotation", {"model": "c10"}, "12.02 → 7.45"),
     ("Entropy", "entropy", {"model": "c10-entropy"}, "11.63 → 7.04"),
     ("MoCo", "moco", {"model": "c10-moco"}, "6.45 → 5.15"),
-    ("Rotation, Bernoulli shift", "rotation", {"shift": "bernoulli"}, ""),
+    ("Rotation, Bernoulli shift", "rotation", {"model": "c10", "shift": "bernoulli"}, ""),
 ]
-OFU = {"method": "flhftl", "ssl": "rotation", "tau": 100}
 ABLATIONS = [
-    ("True marginal, frozen features (Equation 5, right)", {"method": "oracle"}),
-    ("True marginal, updated features (Equation 5, left)", OFU | {"method": "oracle"}),
+    ("True class mix, features as trained (Equation 5, right)", {"method": "oracle"}),
+    ("True class mix, updated features (Equation 5, left)", OFU | {"method": "oracle"}),
     ("FLH-FTL", {"method": "flhftl"}),
-    ("FLH-FTL, update first", {"method": "flhftl", "update_first": True}),
+    ("FLH-FTL, updating before it predicts", {"method": "flhftl", "update_first": True}),
     ("FLH-FTL + OFU", OFU),
-    ("FLH-FTL + OFU, update first", OFU | {"update_first": True}),
-    ("FLH-FTL + OFU + pseudo-labels", OFU | {"method": "self_training"}),
-    ("FLH-FTL + OFU + true labels (oracle)", OFU | {"method": "oracle_labels"}),
-    ("`auto`", {"method": "auto"}),
+    ("FLH-FTL + OFU, updating before it predicts", OFU | {"update_first": True}),
 ]
-# Accuracy %: Zhou et al.'s slides; CIFAR-10-C. Table 2 at γ = 10 and γ = 2, then the ablations at γ = 10.
+OTHER_IMAGES = [
+    ("Light noise (σ = 0.03)", "rotation", "gaussian_noise 0.03"),
+    ("Fog, severity 3", "rotation", "fog 3"),
+    ("Pixelation, severity 4", "rotation", "pixelate 4"),
+    ("EuroSAT, clean", "eurosat", "none"),
+]
+# Accuracy %: Zhou et al.'s slides; CIFAR-10-C. Table 2 at γ = 2 and 10, then the ablations at γ = 10.
 ODS = [
-    ("Frozen", {"method": "source"}, "55.77", "56.41"),
-    ("BN", {"method": "bn"}, "60.68", "78.33"),
-    ("Tent", {"method": "tent"}, "56.18", "68.85"),
-    ("EATA", {"method": "eata"}, "53.88", "79.35"),
-    ("LAME, on batch statistics", {"method": "lame"}, "68.16", "78.96"),
-    ("CoTTA", {"method": "cotta"}, "60.58", "81.81"),
-    ("NOTE, converted", {"method": "note"}, "77.18", "78.81"),
-    ("ODS, over that NOTE", {"method": "note", "ods": "do"}, "80.67", "81.13"),
-    ("`auto`", {"method": "auto"}, "", ""),
+    ("Frozen", False, {"method": "source"}, "56.41", "55.77"),
+    ("BN", False, {"method": "bn"}, "78.33", "60.68"),
+    ("Tent", False, {"method": "tent"}, "68.85", "56.18"),
+    ("EATA", False, {"method": "eata"}, "79.35", "53.88"),
+    ("LAME, on batch statistics", False, {"method": "lame"}, "78.96", "68.16"),
+    ("CoTTA", False, {"method": "cotta"}, "81.81", "60.58"),
+    ("ODS over Tent", False, {"method": "tent", "ods": "do"}, "", "66.03"),
+    ("Frozen, with IABN", True, {"method": "source"}, "", ""),
+    ("NOTE", True, {"method": "note"}, "78.81", "77.18"),
+    ("ODS over NOTE", True, {"method": "note", "ods": "do"}, "81.13", "80.67"),
 ]
 MODULES = [
-    ("Tent", {"method": "tent"}, "56.18"),
-    ("Tent + tracker", {"method": "tent", "ods": "tracker"}, "58.95"),
-    ("Tent + tracker + DO", {"method": "tent", "ods": "do"}, "66.03"),
-    ("NOTE", {"method": "note"}, "77.18"),
-    ("NOTE + tracker", {"method": "note", "ods": "tracker"}, "77.20"),
-    ("NOTE + tracker + SO", {"method": "note", "ods": "so"}, "79.50"),
-    ("NOTE + tracker + DO", {"method": "note", "ods": "do"}, "80.67"),
-    ("NOTE + LAME", {"method": "note_lame"}, "78.43"),
-    ("`auto`", {"method": "auto"}, ""),
+    ("Tent", False, {"method": "tent"}, "56.18"),
+    ("Tent + weighted loss", False, {"method": "tent", "ods": "tracker"}, "58.95"),
+    ("Tent + weighted loss + distribution optimiser", False, {"method": "tent", "ods": "do"}, "66.03"),
+    ("NOTE", True, {"method": "note"}, "77.18"),
+    ("NOTE + weighted loss", True, {"method": "note", "ods": "tracker"}, "77.20"),
+    ("NOTE + weighted loss + statistics optimiser", True, {"method": "note", "ods": "so"}, "79.50"),
+    ("NOTE + weighted loss + distribution optimiser", True, {"method": "note", "ods": "do"}, "80.67"),
+    ("NOTE + LAME", True, {"method": "note_lame"}, "78.43"),
 ]
+CONVERTED, TWINS = ("c10", "c10"), ("plain", "iabn")
+"""The network of the methods that expect BatchNorm, and that of NOTE."""
+BY_BATCH = {10: {"model": "c10", "seed": 0}, 50: {"model": "rotation", "samples": 25_000}}
+"""The streams of the self-training study."""
+SHORT = 5000
+"""The images in the shorter label-shift streams."""
+
+
+def cell(values: list[float], sign: str = "") -> str:
+    """One seed has no ±, and three are usual, so only two need a mark."""
+    return spread(values, sign) + ("†" if len(values) == 2 else "")
 
 
 class Runs:
-    def __init__(self) -> None:
-        self.rows = load("papers.csv")
+    """The rows of the result file that have the `fixed` values."""
+
+    def __init__(self, **fixed: object) -> None:
+        self.rows, self.fixed = load("papers.csv"), USUAL | fixed
 
     def values(self, column: str = "error", **wanted: object) -> dict[str, float]:
         """One value a seed."""
         found = [
             (row["seed"], float(row[column]))
             for row in self.rows
-            if row[column] and all(row[key] == str(value) for key, value in (USUAL | wanted).items())
+            if row[column] and all(row[key] == str(value) for key, value in (self.fixed | wanted).items())
         ]
         if len(dict(found)) < len(found):
             raise ValueError(f"Runs with other settings are mixed in among those with {wanted}.")
         return dict(found)
 
     def error(self, **wanted: object) -> str:
-        return spread([100 * value for value in self.values(**wanted).values()])
+        return cell([100 * value for value in self.values(**wanted).values()])
 
     def accuracy(self, **wanted: object) -> str:
-        return spread([100 * (1 - value) for value in self.values(**OPEN | wanted).values()])
+        return cell([100 * (1 - value) for value in self.values(**wanted).values()])
 
-    def gain(self, **wanted: object) -> str:
-        """From rotation updates, paired by seed."""
-        before, after = self.values(**wanted), self.values(**wanted, ssl="rotation", tau=100)
-        return spread([100 * (before[seed] - after[seed]) for seed in after if seed in before], "+")
+    def gains(self, before: dict[str, object], after: dict[str, object]) -> list[float]:
+        """The fall in error in points, paired by seed."""
+        old, new = self.values(**before), self.values(**after)
+        return [100 * (old[seed] - new[seed]) for seed in new if seed in old]
+
+    def gain(self, before: dict[str, object], after: dict[str, object]) -> str:
+        return cell(self.gains(before, after), "+")
 
     def frozen(self, **wanted: object) -> str:
         """From its own run, or else from a run that scored it too."""
-        scored = self.values("source_error", method="flhftl", **wanted) | self.values(
-            method="source", **wanted
+        own = self.values(method="source", **wanted)
+        return cell(
+            [100 * v for v in (own or self.values("source_error", method="flhftl", **wanted)).values()]
         )
-        return spread([100 * value for value in scored.values()])
 
 
 def ols() -> Table:
-    runs = Runs()
-    rows = [["Error %", "Clean", "+ OFU", "Gain", "Fog", "+ OFU", "Gain", "Published, clean"]]
-    alone = [("`auto`", "auto", ""), ("True marginal (oracle)", "oracle", "")]
-    for title, method, published in [("Frozen; OFU alone", "source", ""), *OLS, *alone]:
+    runs = Runs(model="c10")
+    rows = [["Error %", "Clean", "+ OFU", "Gain", "Heavy fog", "+ OFU", "Gain", "Published, clean"]]
+    listed = [("Frozen; OFU alone", "source", ""), *OLS, ("True class mix (oracle)", "oracle", "")]
+    for title, method, published in listed:
         cells = []
         for corruption in STREAMS:
-            run = {"method": method, "corruption": corruption}
-            updated = [runs.error(**run, ssl="rotation", tau=100), runs.gain(**run)]
-            cells += [runs.error(**run), *(["", ""] if method in ("auto", "oracle") else updated)]
+            plain = {"method": method, "corruption": corruption}
+            updated = plain | ROTATION
+            cells += [runs.error(**plain), runs.error(**updated), runs.gain(plain, updated)]
         rows.append([title, *cells, published])
     return rows
 
 
 def losses() -> Table:
-    runs = Runs()
-    rows = [["Error %", "Images", "Frozen", "FLH-FTL", "+ OFU", "`auto`", "Published"]]
-    for corruption in STREAMS:
+    runs, rows = Runs(seed=0), [["Error %", "Images", "Frozen", "FLH-FTL", "+ OFU", "Published"]]
+    for corruption, images in zip(STREAMS, ("Clean", "Heavy fog"), strict=True):
         for title, ssl, setting, published in LOSSES:
-            run, clean = {**setting, "corruption": corruption, "seed": 0}, corruption == "none"
-            methods = [{"method": "flhftl"}, OFU | {"ssl": ssl}, {"method": "auto"}]
-            cells = [runs.frozen(**run), *(runs.error(**run, **method) for method in methods)]
-            rows.append([title, "clean" if clean else "fog", *cells, published if clean else ""])
+            run = {**setting, "corruption": corruption}
+            cells = [
+                runs.frozen(**run),
+                runs.error(**run, method="flhftl"),
+                runs.error(**run, **OFU | {"ssl": ssl}),
+            ]
+            rows.append([title, images, *cells, published if corruption == "none" else ""])
     return rows
 
 
 def ablations() -> Table:
-    runs = Runs()
-    rows = [[title, *(runs.error(**run, corruption=c, seed=0) for c in STREAMS)] for title, run in ABLATIONS]
-    return [["Error %", "Clean", "Fog"], *rows]
+    runs = Runs(model="c10", seed=0)
+    rows = [[title, *(runs.error(**run, corruption=c) for c in STREAMS)] for title, run in ABLATIONS]
+    return [["Error %", "Clean", "Heavy fog"], *rows]
 
 
-def ods() -> Table:
-    runs = Runs()
-    rows = [["Accuracy %", "γ = 10", "Published", "γ = 2", "Published", "KL at γ = 10"]]
-    for title, run, at_10, at_2 in ODS:
-        divergences = runs.values("marginal_kl", **OPEN, **run).values()
-        kl = f"{fmean(divergences):.2f}" if divergences else "–"
-        rows.append([title, runs.accuracy(**run), at_10, runs.accuracy(**run, gamma=2), at_2, kl])
+def other_images() -> Table:
+    methods = [{"method": "source"}, {"method": "source", **ROTATION}, {"method": "flhftl"}, OFU]
+    rows = [["Error %", "Frozen", "OFU alone", "FLH-FTL", "FLH-FTL + OFU", "Gain from OFU"]]
+    for title, model, corruption in OTHER_IMAGES:
+        runs = Runs(model=model, corruption=corruption, samples=SHORT)
+        rows.append([title, *(runs.error(**method) for method in methods), runs.gain(*methods[2:])])
     return rows
 
 
+def tau() -> Table:
+    periods = (1, 10, 100)
+    rows = [["Error %", "No updates", *(f"τ = {period}" for period in periods)]]
+    for corruption, title in zip(STREAMS, ("Clean", "Heavy fog"), strict=True):
+        runs = Runs(model="rotation", corruption=corruption, samples=SHORT)
+        rows.append([title, runs.error(method="flhftl"), *(runs.error(**OFU | {"tau": p}) for p in periods)])
+    return rows
+
+
+def self_training() -> Table:
+    rows = [["Error %", "FLH-FTL + OFU", "+ pseudo-labels", "Gain", "+ true labels (oracle)", "Gain"]]
+    for batch, streams in BY_BATCH.items():
+        runs, cells = Runs(corruption="none", **streams), []
+        for labelled in (OFU | {"method": method} for method in ("self_training", "oracle_labels")):
+            cells += [runs.error(**labelled), runs.gain(OFU, labelled)]
+        rows.append([f"Batches of {batch}", runs.error(**OFU), *cells])
+    return rows
+
+
+def _ods(networks: tuple[str, str]) -> Table:
+    runs = Runs(**OPEN)
+    rows = [["Accuracy %", "γ = 2", "γ = 5", "γ = 10", "Published, γ = 2", "Published, γ = 10", "KL, γ = 10"]]
+    for title, iabn, settings, *published in ODS:
+        run = {"model": networks[iabn], **settings}
+        divergences = runs.values("marginal_kl", **run, gamma=10).values()
+        if divergences and not (networks == CONVERTED and title == "Frozen, with IABN"):
+            cells = [runs.accuracy(**run, gamma=gamma) for gamma in (2, 5, 10)]
+            rows.append([title, *cells, *published, f"{fmean(divergences):.2f}"])
+    return rows
+
+
+def ods() -> Table:
+    return _ods(TWINS)
+
+
+def ods_converted() -> Table:
+    return [row[:2] + row[3:] for row in _ods(CONVERTED)]
+
+
 def modules() -> Table:
-    runs = Runs()
-    rows = [[title, runs.accuracy(**run, seed=0), published] for title, run, published in MODULES]
-    return [["Accuracy %", "γ = 10", "Published"], *rows]
+    runs = Runs(**OPEN, gamma=10, seed=0)
+    rows = [["Accuracy %, γ = 10", "Narrow pair", "Wider, converted", "Published"]]
+    for title, iabn, run, published in MODULES:
+        rows.append(
+            [title, *(runs.accuracy(model=pair[iabn], **run) for pair in (TWINS, CONVERTED)), published]
+        )
+    return rows
