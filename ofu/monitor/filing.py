@@ -30,6 +30,14 @@ class Waiting(NamedTuple):
         return self.space, self.frozen_weight, [(name, part.shape[1:]) for name, part in self.rows.items()]
 
 
+class Temperatures(NamedTuple):
+    """What to divide each kind of `Served` logits by, for probabilities as calibrated on validation data."""
+
+    raw: float
+    proposed: float
+    logits: float
+
+
 def set_aside(served: Served, reference: Reference | None) -> Rows:
     """Copies of what is needed later, since the caller may go on to change its tensors in place."""
     rows = {"logits": served.logits.clone(), "raw": served.raw.clone()}
@@ -72,17 +80,15 @@ def unfamiliar_in_last(
     return verdicts["unfamiliar"][-len(batches[-1].ids) :].clone()
 
 
-def filed(batch: Waiting, verdicts: Rows, scale: float, temperature: float, signs: Tensor | None) -> Rows:
-    """The history's columns, on the CPU. They do not depend on which batches were merged.
-
-    `scale` is the one that `Monitor.refine` applied, and `temperature` calibrates the method's logits.
-    """
+def filed(batch: Waiting, verdicts: Rows, temperatures: Temperatures, signs: Tensor | None) -> Rows:
+    """The history's columns, on the CPU. They do not depend on which batches were merged."""
     rows = {name: part.cpu() for name, part in (batch.rows | verdicts).items() if name != "thumbnails"}
     logits, proposed = (_finite(rows.get(name, rows["logits"])) for name in ("logits", "proposed"))
     confidence, prediction = logits.softmax(1).max(1)
-    taught = logits / (scale * temperature)
+    taught = logits / temperatures.logits
     believed = taught.softmax(1)
-    own_confidence, own_prediction = (proposed / temperature).softmax(1).max(1)
+    own_confidence, own = (_finite(rows["raw"]) / temperatures.raw).softmax(1).max(1)
+    proposed_confidence, proposal = (proposed / temperatures.proposed).softmax(1).max(1)
     best, second = believed.topk(2, 1).values.unbind(1)
     frozen = rows["frozen"].argmax(1) if "frozen" in rows else torch.full_like(prediction, NONE)
     columns = {
@@ -90,11 +96,12 @@ def filed(batch: Waiting, verdicts: Rows, scale: float, temperature: float, sign
         "unfamiliar": rows["unfamiliar"],
         "prediction": prediction.short(),
         "confidence": confidence,
-        "odds": own_confidence.double().logit(1e-3).float(),
-        "taught_gain": (best - _of(believed, own_prediction)).half(),
+        "odds": proposed_confidence.double().logit(1e-3).float(),
+        "taught_gain": (best - _of(believed, proposal)).half(),
         "margin": best - second,
         "likeness": rows["likeness"],
-        "overruled": own_prediction != rows["raw"].argmax(1),
+        "own": own.short(),
+        "own_confidence": own_confidence.half(),
         "frozen": frozen.short(),
         "frozen_weight": torch.full_like(frozen, batch.frozen_weight, dtype=torch.int16),
         "frozen_share": (_of(believed, frozen) / best).half(),

@@ -13,7 +13,7 @@ from ofu.monitor.records import Lesson, Receipt
 from ofu.monitor.review import EXAMPLES, POOL, Queue, draw
 from ofu.seeding import generator
 
-RECENT_ONLY = ("features", "size", "top", "classes", "taught_top", "margin", "space")
+RECENT_ONLY = ("features", "size", "top", "classes", "taught_top", "margin", "own", "space")
 """The columns that are kept for the recent images alone."""
 
 

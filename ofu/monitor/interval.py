@@ -7,6 +7,7 @@ prefers count for less, and the choice does not bias the result.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -55,7 +56,8 @@ def accuracy(window: Rows, older: Rows, uncertainty: float) -> Estimate:
     counts = _grouped(window["chance"][~labelled], torch.ones(()))
     expected = RIGHT @ counts
     noise = float(belief @ ((RIGHT * (1 - RIGHT)) @ counts)) * repetition(window["chance"])
-    value, low, high = float(belief @ expected), *_quantiles(belief, expected)
+    value = float(belief @ expected)
+    low, high = (interpolate(share, belief.cumsum(0) - belief / 2, expected) for share in (0.05, 0.95))
     # The doubt about the shift, and the luck of the unlabelled images, add in squares.
     below, above = (((end - value) ** 2 + Z90**2 * noise) ** 0.5 for end in (low, high))
     ends = value, max(0, value - below), min(int((~labelled).sum()), value + above)
@@ -120,9 +122,6 @@ def _normalised(weights: Tensor) -> Tensor:
     return weights / weights.sum()
 
 
-def _quantiles(belief: Tensor, values: Tensor) -> list[float]:
-    """The 5% and 95% points of rising `values`."""
-    below, wanted = belief.cumsum(0) - belief / 2, torch.tensor([0.05, 0.95])
-    upper = torch.searchsorted(below, wanted).clamp(1, len(values) - 1)
-    part = (wanted - below[upper - 1]) / (below[upper] - below[upper - 1]).clamp_min(1e-12)
-    return values[upper - 1].lerp(values[upper], part.clamp(0, 1)).tolist()
+def interpolate(x: float, rising: Tensor, values: Tensor) -> float:
+    """The value at `x`, between those at the points `rising`, or at the nearer end."""
+    return float(np.interp(x, rising.numpy(), values.numpy()))

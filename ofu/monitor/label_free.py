@@ -4,10 +4,13 @@ On images like the source's, a calibrated method's confidence is that chance, wh
 shift it is too high. One amount, the overconfidence, is then taken off the log-odds of all the latest images.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from ofu.monitor.memory import Rows, tail
+from ofu.monitor.interval import interpolate
+from ofu.monitor.memory import Rows, directions, tail, unpack
 from ofu.monitor.records import Served
 from ofu.monitor.reference import Reference
 
@@ -15,8 +18,14 @@ FAMILIAR = 0.98
 """A mean likeness above this is not a shift."""
 SHIFTED = 0.92
 """A mean likeness under this is one for certain."""
-PER_OVERRULED = 2.5
-PER_UNLIKENESS = 1.0
+NEIGHBOURS = 5
+LEAST_CLASSMATES = 2 * NEIGHBOURS
+"""With fewer recent images predicted as its class, an image's neighbours would differ from it anyway."""
+PER_DISORDER = 0.8
+PER_BOLDNESS = 3.0
+PER_UNLIKENESS = {True: 0.15, False: 0.55}
+"""The accuracy lost with the likeness, under a method that fits its confidence to the stream, or another."""
+OFFSETS = torch.linspace(0, 8, 33)
 SCALES = torch.linspace(-2.2, 0.8, 16).exp()
 
 
@@ -26,10 +35,43 @@ def shifted(likeness: Tensor) -> float:
     return min(1, max(0, (FAMILIAR - noise - float(likeness.mean())) / (FAMILIAR - SHIFTED)))
 
 
-def overconfidence(rows: Rows) -> float:
-    """In log-odds, from the columns `likeness` and `overruled` of the latest images."""
-    overruled, unlikeness = float(rows["overruled"].float().mean()), 1 - float(rows["likeness"].mean())
-    return shifted(rows["likeness"]) * (PER_OVERRULED * overruled + PER_UNLIKENESS * unlikeness)
+def overconfidence(rows: Rows, classes: int, recent: Callable[[], Rows] | None) -> float:
+    """In log-odds, from the columns `odds`, `own_confidence` and `likeness` of the latest images.
+
+    A method that fits its confidence to the stream has made up for much of the lost likeness. It is checked
+    against the network's own answers instead, for which `recent` gives the rows that `disorder` needs.
+    """
+    if not (shift := shifted(rows["likeness"])):
+        return 0.0
+    doubt = 1 - float(rows["odds"].sigmoid().mean())
+    excess = PER_UNLIKENESS[recent is not None] * (1 - float(rows["likeness"].mean()))
+    if recent is not None:
+        error, judged = disorder(recent(), len(rows["odds"]), classes)
+        own_doubt = 1 - float(rows["own_confidence"].float().mean())
+        boldness = own_doubt * max(0, own_doubt - doubt)
+        excess = max(excess, PER_DISORDER * judged * (error - doubt) + min(0.15, PER_BOLDNESS * boldness))
+    lowered = 1 - (rows["odds"] - OFFSETS[:, None]).sigmoid().mean(1)
+    return interpolate(min(doubt + shift * excess, 1 - 1 / classes), lowered, OFFSETS)
+
+
+def disorder(recent: Rows, count: int, classes: int) -> tuple[float, float]:
+    """An estimate of the network's error on the last `count` rows, and the share of them that it rests on.
+
+    It is how often the network puts an image and its nearest neighbours in different classes, over how often
+    it would by chance. `recent` has packed features, and the network's own prediction as `own`.
+    """
+    own = recent["own"].long()
+    sizes = own.bincount(minlength=classes)[own]
+    rows = torch.arange(len(own))[-count:]
+    if not len(rows := rows[sizes[rows] > LEAST_CLASSMATES]):
+        return 0.0, 0.0
+    features = unpack(recent)
+    units = directions(features, features.mean(0))
+    nearest = (units[rows] @ units.T).scatter_(1, rows[:, None], -2).topk(NEIGHBOURS, 1).indices
+    by_chance = max(0.3, 1 - float(sizes[rows].float().mean()) / len(own))
+    return float((own[nearest] != own[rows, None]).float().mean()) / by_chance, len(rows) / min(
+        count, len(own)
+    )
 
 
 def frozen_lead(served: Served, reference: Reference) -> Tensor:
@@ -50,7 +92,7 @@ def frozen_lead(served: Served, reference: Reference) -> Tensor:
 def uncertainty(likeness: Tensor, reference: Reference) -> float:
     """How far the log-odds may still be from the truth: the scale of `interval.accuracy`'s prior."""
     errors = reference.count * reference.accuracy * (1 - reference.accuracy)
-    of_shift = 0.3 + 0.25 * shifted(likeness)
+    of_shift = 0.35 + 0.1 * shifted(likeness)
     return (1 / (1 + errors) + of_shift**2) ** 0.5
 
 
@@ -60,6 +102,4 @@ def scale_for(top: Tensor, classes: int, accuracy: float) -> float:
     counts = torch.ones(gaps.shape[1])
     counts[-1] = classes - top.shape[1]
     confidence = (1 / (1 + (SCALES[:, None, None] * gaps).exp() @ counts)).mean(1)
-    upper = int(torch.searchsorted(confidence, accuracy).clamp(1, len(SCALES) - 1))
-    part = (accuracy - confidence[upper - 1]) / (confidence[upper] - confidence[upper - 1]).clamp_min(1e-9)
-    return float(SCALES[upper - 1].lerp(SCALES[upper], part.clamp(0, 1)))
+    return interpolate(accuracy, confidence, SCALES)

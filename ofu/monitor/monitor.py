@@ -15,7 +15,7 @@ from ofu.errors import OfuError, check_number
 from ofu.maths.simplex import clip
 from ofu.monitor import filing, label_free, memory, readings, teaching
 from ofu.monitor.alerts import Watch
-from ofu.monitor.filing import Waiting
+from ofu.monitor.filing import Temperatures, Waiting
 from ofu.monitor.history import History
 from ofu.monitor.ids import Id, check_ids, class_numbers, key_of
 from ofu.monitor.interval import Estimate
@@ -97,7 +97,7 @@ class Monitor:
             raise OfuError(f"on_alert must be a function of one alert, not {on_alert!r}.")
         self.classes, self.reference, self.device, self.names = classes, reference, device, names
         self.seed, self.on_alert, self.calibrates, self.teaches = seed, on_alert, calibrates, teaches
-        self.temperature = 1.0 if calibrated or reference is None else reference.temperature
+        self.calibrated = calibrated
         self.history = History(label_memory)
         self.watch = Watch(None if reference is None else reference.accuracy)
         self.may_wait = device.type == "cpu"
@@ -173,15 +173,23 @@ class Monitor:
             self._signs = memory.signs_for(self.width)
         self.space = batch.space
         verdicts, self._inspector = self._inspector(batch.rows, self.reference)
-        columns = filing.filed(batch, verdicts, self.scale, self.temperature, self._signs)
+        raw = 1.0 if self.reference is None else self.reference.temperature
+        proposed = 1.0 if self.calibrated else raw
+        columns = filing.filed(
+            batch, verdicts, Temperatures(raw, proposed, proposed * self.scale), self._signs
+        )
         self.history.append(batch.ids, columns | {"chance": readings.chances(columns, self.overconfidence)})
 
     def _assess(self) -> None:
         """Bring the estimate, the calibration and what was taught up to date with the latest images."""
         history = self.history
         if self.reference is not None and len(latest := history.scored()[-LATEST:]):
-            rows = history.ledger.read(latest, "likeness", "overruled", "odds", "taught_gain")
-            self.overconfidence = label_free.overconfidence(rows)
+            rows = history.ledger.read(latest, "likeness", "own_confidence", "odds", "taught_gain")
+            positions = history.with_features(self.space)
+            recent = partial(history.recent.read, positions, "features", "size", "own")
+            self.overconfidence = label_free.overconfidence(
+                rows, self.classes, recent if self.calibrates else None
+            )
             history.ledger.write(latest, {"chance": readings.chances(rows, self.overconfidence)})
             window = history.ledger.read(history.scored()[-WINDOW:], "likeness")
             self.uncertainty = label_free.uncertainty(window["likeness"], self.reference)
