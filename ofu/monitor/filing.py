@@ -84,12 +84,12 @@ def filed(batch: Waiting, verdicts: Rows, temperatures: Temperatures, signs: Ten
     """The history's columns, on the CPU. They do not depend on which batches were merged."""
     rows = {name: part.cpu() for name, part in (batch.rows | verdicts).items() if name != "thumbnails"}
     logits, proposed = (_finite(rows.get(name, rows["logits"])) for name in ("logits", "proposed"))
-    confidence, prediction = logits.softmax(1).max(1)
+    prediction, (confidence, second) = logits.argmax(1), logits.softmax(1).topk(2, 1).values.unbind(1)
     taught = logits / temperatures.logits
     believed = taught.softmax(1)
     own_confidence, own = (_finite(rows["raw"]) / temperatures.raw).softmax(1).max(1)
     proposed_confidence, proposal = (proposed / temperatures.proposed).softmax(1).max(1)
-    best, second = believed.topk(2, 1).values.unbind(1)
+    best = believed.amax(1)
     frozen = rows["frozen"].argmax(1) if "frozen" in rows else torch.full_like(prediction, NONE)
     columns = {
         "scored": ~rows["junk"],
@@ -98,7 +98,7 @@ def filed(batch: Waiting, verdicts: Rows, temperatures: Temperatures, signs: Ten
         "confidence": confidence,
         "odds": proposed_confidence.double().logit(1e-3).float(),
         "taught_gain": (best - _of(believed, proposal)).half(),
-        "margin": best - second,
+        "margin": confidence - second,
         "likeness": rows["likeness"],
         "own": own.short(),
         "own_confidence": own_confidence.half(),

@@ -92,7 +92,7 @@ def frozen_lead(served: Served, reference: Reference) -> Tensor:
 def uncertainty(likeness: Tensor, reference: Reference) -> float:
     """How far the log-odds may still be from the truth: the scale of `interval.accuracy`'s prior."""
     errors = reference.count * reference.accuracy * (1 - reference.accuracy)
-    of_shift = 0.35 + 0.1 * shifted(likeness)
+    of_shift = 0.35 + 0.3 * shifted(likeness)
     return (1 / (1 + errors) + of_shift**2) ** 0.5
 
 
