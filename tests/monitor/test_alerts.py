@@ -49,7 +49,11 @@ def test_labels_reveal_a_fall_that_the_images_do_not_show():
 
 
 def test_batch_statistics_on_one_class_are_seen_to_hurt_without_labels():
-    model = nn.Sequential(nn.BatchNorm1d(clusters.WIDTH), *clusters.model()).eval()
+    norm, (variance, mean) = nn.BatchNorm1d(clusters.WIDTH), torch.var_mean(clusters.VAL[0], 0)
+    norm.load_state_dict(
+        {"running_mean": mean, "running_var": variance, "weight": variance.sqrt(), "bias": mean}
+    )
+    model = nn.Sequential(norm, *clusters.model()).eval()
     kinds = {}
     for prior in [(1, 1, 1, 1), (1, 0, 0, 0)]:
         alerts = []
