@@ -38,11 +38,11 @@ def compared(task: tasks.Task, folder: Path, val: str, stream: str) -> dict:
     return json.loads((out / "comparison.json").read_text())
 
 
-def in_python(task: tasks.Task, stream: tasks.Pair, method: str) -> float:
+def in_python(task: tasks.Task, stream: tasks.Pair, keys: str) -> float:
     """The error that tasks.py prints."""
     moments = {key: task.about[key] for key in ("mean", "std")}
-    name, _, ods = method.partition(" + ods=")
-    adapter = ofu.Online(task.model(), name, val=task.val(), **moments, **({"ods": ods} if ods else {}))
+    keywords = dict(key.removeprefix("method.").split("=") for key in keys.split())
+    adapter = ofu.Online(task.model(), val=task.val(), **moments, **keywords)
     return tasks.error(adapter, stream) / 100
 
 
@@ -62,7 +62,7 @@ def main() -> None:
             for name, stream in task.streams():
                 results[f"{task.name}, {name}"] = found = compared(task, folder, "val", name)
                 for entry in found["methods"]:
-                    entry["error_in_python"] = in_python(task, stream, entry["method"])
+                    entry["error_in_python"] = in_python(task, stream, entry["keys"])
             write_halves(folder)
             results[f"{task.name}, clean"] = compared(task, folder, "half", "clean")
     RESULT.write_text(json.dumps(results, indent=1) + "\n")

@@ -11,4 +11,7 @@ preset:
   program: adapt
   recommend: true
   axes:
-    methods: ["method=auto,tracker,flhftl,bn,lame,tent,roid", method=tent ods=do]
+    methods:
+      - method=auto,tracker,flhftl,bn,lame,tent
+      - method=tent ods=do
+      - method=roid method.correction=add  # as published, its scores are no probabilities

@@ -16,10 +16,10 @@ from ofu import storage
 from ofu.cli.adapt.keywords import engine_keywords
 from ofu.cli.adapt.stream import check_stream, make_stream, protocol_of
 from ofu.cli.config.adapt_keys import RECORDER_KEYS, register
-from ofu.cli.config.unused_keys import warn_of_idle_root, warn_of_unused_keys
+from ofu.cli.config.unused_keys import warn_of_unused_root, warn_of_unused_keys
 from ofu.cli.deployment import Deployment
 from ofu.cli.outputs import check_out, clear_out, logging_to, make_trainer, shows_progress
-from ofu.cli.program import Config, given, in_sweep, launch, overridden
+from ofu.cli.program import Config, comparing, given, in_sweep, launch, overridden
 from ofu.cli.table import closing_table
 from ofu.drivers.factory import make_engine
 from ofu.drivers.loop.adaptation_loop import AdaptationLoop
@@ -78,7 +78,7 @@ def adapt(config: Config) -> None:
                 raise OfuError(f"No image in {config['stream']['path']} could be read.")
             else:
                 summary = recorder.finish()
-        if summary:
+        if summary and not comparing():  # A comparison ends with a table of its own.
             print(closing_table(summary), f"Results are in {out}", sep="\n")
         if summary and export:  # Last, so that a refusal loses no result.
             engine.export(export)
@@ -92,7 +92,7 @@ def _assemble(
     out, deployment = Path(config["out"]), Deployment(config, "ckpt" in overridden(), saved)
     trained = deployment.trained
     engine = _engine(config, deployment, trainer)
-    warn_of_idle_root(deployment.data_name)
+    warn_of_unused_root(deployment.data_name)
     warn_of_unused_keys(config, engine.method.settings, trained.architecture["name"])
     stream = make_stream(config, deployment, resuming=saved is not None)
     states = States(engine)

@@ -125,14 +125,11 @@ def _recorded(options: Config, path: Path, *arguments: Any, **keywords: Any) -> 
         options["shuffle"] = True
     if options["shuffle"]:
         stream.shuffle()
+    count = len({item.stream for item in stream.items})
     if options["separate"]:
-        check_limit(
-            "The number of separate streams", len({item.stream for item in stream.items}), MAX_STREAMS
-        )
-    elif (count := len({item.stream for item in stream.items})) > 1:
-        log.info(
-            "The %d streams in %s share one state. stream.separate=true gives each its own.", count, path
-        )
+        check_limit("The number of separate streams", count, MAX_STREAMS)
+    elif count > 1:
+        log.info("The %d streams share one state. stream.separate=true gives each its own.", count)
     return stream
 
 

@@ -26,7 +26,7 @@ def _is_video(config: Config) -> bool:
     return str(config["stream"]["path"]).lower().endswith(video.SUFFIXES)
 
 
-def warn_of_idle_root(data: str | None) -> None:
+def warn_of_unused_root(data: str | None) -> None:
     if data == "fashion_mini" and "data.root" in overridden() and not in_sweep():
         log.warning("The bundled images are used, not data.root. For your own, add data=folder.")
 

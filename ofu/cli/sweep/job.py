@@ -6,7 +6,7 @@ import json
 import re
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -103,10 +103,14 @@ class Job:
     """The file that the program writes last."""
 
     @classmethod
-    def within(cls, sweep: Path, point: Point, fingerprint: str, result: str, name: str | None) -> "Job":
-        """With no `name`, a job finds its folder by the hash, however its settings were spelt."""
+    def within(cls, sweep: Path, point: Point, fingerprint: str, result: str, name: str | None, unnamed: Collection[str] = ()) -> "Job":
+        """With no `name`, a job finds its folder by the hash, however its settings were spelt.
+
+        A new folder is named after the job's keys, other than the `unnamed` ones.
+        """
         tag = fingerprint[:10]
-        found = sweep / name if name else min(sweep.glob(f"*_{tag}"), default=sweep / f"{label(point)}_{tag}")
+        words = label({key: value for key, value in point.items() if key not in unnamed})
+        found = sweep / name if name else min(sweep.glob(f"*_{tag}"), default=sweep / f"{words}_{tag}")
         return cls(point, fingerprint, found, result)
 
     def _recorded(self, key: str) -> Any:

@@ -127,7 +127,8 @@ class GridSweeper(Sweeper):
             mark = fingerprint(config, digest, listings=self.recommends)
             if mark not in by_settings:
                 name = composed.preset.get("folder") if self.preset else None
-                by_settings[mark] = Job.within(self.out, point, mark, self.result, name)
+                unnamed = _about_the_stream(point) if self.recommends else ()
+                by_settings[mark] = Job.within(self.out, point, mark, self.result, name, unnamed)
             planned.append((point, by_settings[mark]))
             if (
                 "needs" in self.preset
@@ -162,9 +163,13 @@ class GridSweeper(Sweeper):
         return {job.folder: reason for job, reason in zip(jobs, reasons, strict=True) if reason}
 
 
+def _about_the_stream(point: Point) -> Point:
+    return {key: value for key, value in point.items() if key.partition(".")[0] not in METHOD_KEYS}
+
+
 def _with_baseline(wanted: list[Point]) -> list[Point]:
     """The frozen model comes first, whichever methods were asked for. All must meet the same stream."""
-    shared = [{k: v for k, v in point.items() if k.partition(".")[0] not in METHOD_KEYS} for point in wanted]
+    shared = list(map(_about_the_stream, wanted))
     for key in {key for point in shared for key in point}:
         if len({point.get(key) for point in shared}) > 1:
             raise OfuError(f"A comparison takes one value of {key}. Run it once for each.")

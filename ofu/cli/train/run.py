@@ -12,7 +12,7 @@ from torch import nn
 
 from ofu import storage
 from ofu.cli.config.model_options import Blueprint, has_publisher, register_models
-from ofu.cli.config.unused_keys import warn_of_idle_root
+from ofu.cli.config.unused_keys import warn_of_unused_root
 from ofu.cli.outputs import TRAINER_KEYS, check_out, clear_out, logging_to, make_trainer
 from ofu.cli.program import Config, launch
 from ofu.data.catalog import load_corpus
@@ -116,7 +116,7 @@ def _starting_point(config: Config) -> tuple[Blueprint, Geometry]:
 
 def _load_splits(config: Config, geometry: Geometry) -> Splits:
     data = config["data"]
-    warn_of_idle_root(data["name"])
+    warn_of_unused_root(data["name"])
     splits = split(load_corpus(data["name"], str(data["root"]), geometry), config["split_seed"])
     check_parts(splits)
     return splits
