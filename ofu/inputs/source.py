@@ -87,7 +87,8 @@ class Source:
             values = next(examples.read([index[:1]]))[0].numel()
             size = min(1024, max(16, self.VALUES_PER_BATCH // values) * (1 if device.type == "cpu" else 8))
         for x, y in examples.read(list(index.split(size))):
-            yield moved(x, device), moved(y, device)
+            # Each layout rounds in its own way, and the same images must give the same statistics.
+            yield moved(x.contiguous(), device), moved(y, device)
 
     def remember(
         self, name: str, compute: Callable[[], Any], device: torch.device, keep: bool, scope: str

@@ -247,3 +247,33 @@ def test_an_onnx_export_predicts_as_the_run_would_next(adapt, field, toy_ckpt, t
     (logits,) = session.run(None, {session.get_inputs()[0].name: x.contiguous().numpy()})
     confidence = torch.from_numpy(logits).softmax(1).amax(1).tolist()
     assert [float(row["confidence"]) for row in table] == pytest.approx(confidence, abs=1e-3)
+
+
+OVERFLOWING = """
+import torch, toys
+
+def network():
+    model = toys.network()
+    white = lambda x: x.amin((1, 2, 3), keepdim=True) == 1
+    model[0].register_forward_hook(lambda _, given, output: output.masked_fill(white(given[0]), torch.inf))
+    return model
+"""
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_an_overflowing_logit_loses_only_its_row(field, toy_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "overflowing.py").write_text(OVERFLOWING)
+    torch.save(toys.model().state_dict(), "w.pt")
+    save_image(torch.ones(3, 8, 8), tmp_path / "white.png")
+    lines = [(field[0] / name, label) for name, label in field[1].items()]
+    write(tmp_path / "t.csv", "path,label", [*lines[:3], ("white.png", ""), *lines[3:]])
+    model = ["model=overflowing:network", "model.weights=w.pt", f"data.root={toy_folder}", "method=flhftl"]
+    for device in ("cpu", "cuda"):
+        job = ["stream.path=t.csv", "feedback.share=0.02", f"trainer.accelerator={device}", f"out={device}"]
+        run("adapt", *model, *job)
+        lost = [row["sample"] for row in rows(f"{device}/predictions.csv") if not row["prediction"]]
+        assert lost == ["white.png"], device
+    on_cpu, on_gpu = summary("cpu"), summary("cuda")
+    assert (on_gpu["device"], on_gpu["signals"]["labels"]) == ("cuda:0", 2) and on_gpu["seconds"] > 0
+    assert on_gpu["prior"] == pytest.approx(on_cpu["prior"], abs=0.05)

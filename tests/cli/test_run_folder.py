@@ -206,17 +206,18 @@ def test_a_damaged_checkpoint_is_refused_with_a_way_forward(adapt, tmp_path):
 
 
 def test_a_disk_that_fills_during_a_checkpoint(adapt, tmp_path):
+    adapt += ["ssl=rotation", "stream.batch_size=100"]  # The images that it holds make one large tensor.
     run(*adapt)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     size = (tmp_path / "out/adapter.ckpt").stat().st_size
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size * 3 // 4, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size // 2, limits[1]))
     try:
         result = attempt(*adapt, "resume=true", "stream.steps=4")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (result.code, result.err.splitlines()[-1][:20]) == (2, "error: Cannot write ")
     run(*adapt, "resume=true", "stream.steps=4")
-    assert summary(tmp_path / "out")["samples"] == 40
+    assert summary(tmp_path / "out")["samples"] == 400
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(adapt, tmp_path, monkeypatch):

@@ -103,7 +103,15 @@ class Job:
     """The file that the program writes last."""
 
     @classmethod
-    def within(cls, sweep: Path, point: Point, fingerprint: str, result: str, name: str | None, unnamed: Collection[str] = ()) -> "Job":
+    def within(
+        cls,
+        sweep: Path,
+        point: Point,
+        fingerprint: str,
+        result: str,
+        name: str | None,
+        unnamed: Collection[str] = (),
+    ) -> "Job":
         """With no `name`, a job finds its folder by the hash, however its settings were spelt.
 
         A new folder is named after the job's keys, other than the `unnamed` ones.

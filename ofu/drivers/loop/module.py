@@ -56,7 +56,10 @@ class AdaptingClassifier(LightningModule):
 
     def predict_step(self, batch: Batch) -> Outcome:
         engine = self.states[batch.stream]
-        x = self.normalisation(batch.images.to(engine.precision.device, non_blocking=True))
+        layout = torch.channels_last if engine.survey.channels_last else torch.preserve_format
+        x = self.normalisation(
+            batch.images.to(engine.precision.device, non_blocking=True, memory_format=layout)
+        )
         if batch.reset:
             engine.reset()
         for oracle in (adapter for adapter in engine.adapters if isinstance(adapter, Oracle)):
