@@ -38,6 +38,9 @@ nav:
       - Limits: limits.md
       - Architecture: architecture.md
 
+markdown_extensions:
+  - pymdownx.superfences  # for code inside the examples of docstrings
+
 validation:
   omitted_files: warn
   unrecognized_links: warn

@@ -52,7 +52,7 @@ def check_method(
         batches: A stream of at least four batches for `model`. By default, `val` in eight parts.
         **keywords: Those of `Online`. For the default model, `val` and `train` are supplied.
 
-    Example:
+    Examples:
         >>> import ofu
         >>> class MovingAverage(ofu.estimators.Estimator):
         ...     def update(self, evidence):

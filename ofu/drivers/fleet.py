@@ -67,7 +67,7 @@ class Fleet:
         idle_folder: Where they wait. By default, in the system's folder for temporary files.
         **keywords: Those of `Online`.
 
-    Example:
+    Examples:
         >>> import torch, ofu
         >>> labels = torch.arange(300) % 3
         >>> noise = torch.randn(300, 3, generator=torch.Generator().manual_seed(0))

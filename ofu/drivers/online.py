@@ -35,7 +35,7 @@ class Online:
         channels_last: Whether to use that layout, if a trial shows that the model works in it.
         **keywords: The further keywords in docs/python.md, such as `classes`, and the method's own options.
 
-    Example:
+    Examples:
         >>> import torch, ofu
         >>> labels = torch.arange(300) % 3
         >>> noise = torch.randn(300, 3, generator=torch.Generator().manual_seed(0))

@@ -39,7 +39,7 @@ class Adapter(RecordsArguments, Callback):
     `observe`, `learn` and `refit` run, each for all adapters before the next. Only `learn` runs with
     gradients on.
 
-    Example:
+    Examples:
         >>> import torch, ofu
         >>> class Sharpen(ofu.Adapter):
         ...     def refine(self, step):

@@ -50,7 +50,7 @@ def register_method(name: str, maker: Callable[..., Any] | None = None, *, repla
             list of adapters. A function with one required parameter is a recipe like those in `RECIPES`.
         replace: Whether it may take the place of a method that you registered earlier.
 
-    Example:
+    Examples:
         >>> import torch, ofu
         >>> @ofu.register_method("sharpen", replace=True)
         ... class Sharpen(ofu.Adapter):

@@ -36,9 +36,10 @@ def corrupt(
     severity's row. Frost uses the photographs in `frost_folder`, or else a procedural texture; the other
     corruptions ignore the folder. An empty batch checks all the arguments and computes nothing.
 
-    >>> images = torch.full((2, 3, 32, 32), 100, dtype=torch.uint8)
-    >>> corrupt(images, "brightness", parameters=0.2, generator=torch.Generator()).unique()
-    tensor([151], dtype=torch.uint8)
+    Examples:
+        >>> images = torch.full((2, 3, 32, 32), 100, dtype=torch.uint8)
+        >>> corrupt(images, "brightness", parameters=0.2, generator=torch.Generator()).unique()
+        tensor([151], dtype=torch.uint8)
     """
     values = choose_parameters(name, severity, parameters)
     _check_images(images)
