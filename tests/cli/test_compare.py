@@ -92,6 +92,7 @@ def test_a_clean_sample_is_left_alone_and_a_changed_one_is_not(toy_ckpt, tmp_pat
     assert found["methods"][0]["gain"] == pytest.approx(errors[1] - errors[0])
 
 
+@pytest.mark.slow
 def test_an_edited_table_is_compared_anew_and_one_without_labels_is_refused(toy_ckpt, tmp_path):
     table = sample(tmp_path, *toys.labelled(6, seed=4))
     job = [

@@ -46,6 +46,7 @@ def answers(table):
     return {row["sample"]: (row["prediction"], row["confidence"]) for row in table}
 
 
+@pytest.mark.slow
 def test_a_table_however_it_was_saved(adapt, field):
     folder, labels = field
     chosen = list(labels.items())[::-4]
@@ -141,6 +142,7 @@ def test_a_video_through_several_kills(adapt, field, tmp_path, monkeypatch):
     assert adapt(*job, "resume=true") == whole
 
 
+@pytest.mark.slow
 def test_simulated_reviewers_do_what_a_program_would(adapt, field, toy_ckpt, toy_folder, tmp_path):
     folder, labels = field
     job = [write(folder / "all.csv", "path,label", labels.items()), "feedback.share=0.15", "feedback.delay=2"]
@@ -167,6 +169,7 @@ def test_simulated_reviewers_do_what_a_program_would(adapt, field, toy_ckpt, toy
     assert "needs labels" in adapt(folder, "feedback.share=0.1", out="unlabelled", how=refused)
 
 
+@pytest.mark.slow
 def test_the_review_file_is_filled_in_where_it_lies_and_handed_back(adapt, field, tmp_path):
     (folder, labels), review = field, tmp_path / "out/review.csv"
     table = adapt(folder, "stream.steps=4")
@@ -187,6 +190,7 @@ def test_the_review_file_is_filled_in_where_it_lies_and_handed_back(adapt, field
     assert review.read_text(encoding="utf-8-sig").splitlines()[:11] == lines
 
 
+@pytest.mark.slow
 def test_labels_are_read_as_the_file_grows_and_reach_no_earlier_prediction(
     adapt, field, tmp_path, monkeypatch
 ):

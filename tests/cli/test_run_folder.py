@@ -27,6 +27,20 @@ def adapt(toy_ckpt, tmp_path):
     return ["adapt", f"ckpt={toy_ckpt}", f"out={tmp_path / 'out'}", "method=fth", "stream.steps=3"]
 
 
+@pytest.fixture(scope="module")
+def finished(toy_ckpt, tmp_path_factory):
+    out = tmp_path_factory.mktemp("finished")
+    run("adapt", f"ckpt={toy_ckpt}", f"out={out}", "method=fth", "stream.steps=3")
+    return out
+
+
+@pytest.fixture
+def again(adapt, finished, tmp_path):
+    """The command of a run that has finished, and left its results in `out`."""
+    shutil.copytree(finished, tmp_path / "out")
+    return adapt
+
+
 @pytest.fixture
 def train(toy_folder, tmp_path):
     small = ["model.width=2", "trainer.max_epochs=1", "ssl=none"]
@@ -44,6 +58,7 @@ def after_step(monkeypatch, step, action):
     monkeypatch.setattr(Recorder, "record", recorded)
 
 
+@pytest.mark.slow
 def test_a_second_run_in_a_folder_is_refused(adapt, train, tmp_path, monkeypatch):
     said = []
     seconds = [[*adapt, "resume=true"], [*adapt, "overwrite=true"], [*train, "overwrite=true"]]
@@ -92,6 +107,7 @@ def test_paths_and_names_stay_text(name, tmp_path, monkeypatch):
     assert Path("1.1/summary.json").read_text() == "another run's"
 
 
+@pytest.mark.slow
 def test_a_sweep_over_such_paths(toy_ckpt, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, count in (("2025_01_15", 3), ("café", 4)):
@@ -103,6 +119,7 @@ def test_a_sweep_over_such_paths(toy_ckpt, tmp_path, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_slurms_own_checkpoint_is_never_loaded(adapt, train, tmp_path, monkeypatch):
     for name, value in {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "ofu", "SLURM_JOB_ID": "7"}.items():
         monkeypatch.setenv(name, value)
@@ -120,6 +137,7 @@ def test_slurms_own_checkpoint_is_never_loaded(adapt, train, tmp_path, monkeypat
     run(*train, "overwrite=true")
 
 
+@pytest.mark.slow
 def test_a_job_that_submitit_requeues_goes_on(adapt, tmp_path, monkeypatch):
     """The launcher here does as submitit's does: on SIGUSR2 it exits, and a job with no result runs again."""
     launch, steps = BasicLauncher.launch, []
@@ -147,12 +165,11 @@ def test_a_job_that_submitit_requeues_goes_on(adapt, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("added", [b"9,by hand.png,red,0.500000,red,red,0\r\n", b"checked on Monday"])
-def test_rows_added_by_hand_are_kept_aside(adapt, added, tmp_path):
+def test_rows_added_by_hand_are_kept_aside(again, added, tmp_path):
     table = tmp_path / "out/predictions.csv"
-    run(*adapt)
     table.write_bytes(edited := table.read_bytes() + added)
     with pytest.warns(UserWarning, match="predictions-1.csv"):
-        run(*adapt, "resume=true", "stream.steps=4")
+        run(*again, "resume=true", "stream.steps=4")
     assert table.with_stem("predictions-1").read_bytes() == edited
     assert [int(row["step"]) for row in rows(table)] == sorted(list(range(4)) * 10)
 
@@ -166,22 +183,21 @@ RESAVED = {
 
 
 @pytest.mark.parametrize("way", RESAVED)
-def test_a_log_that_was_saved_again_is_kept_aside(adapt, way, tmp_path):
+def test_a_log_that_was_saved_again_is_kept_aside(again, way, tmp_path):
     log = tmp_path / "out/metrics.csv"
-    run(*adapt)
     before = rows(log)
     log.write_bytes(edited := RESAVED[way](log.read_text()))
     with pytest.warns(UserWarning, match="metrics-1.csv"):
-        run(*adapt, "resume=true", "stream.steps=4")
+        run(*again, "resume=true", "stream.steps=4")
     assert log.with_stem("metrics-1").read_bytes() == edited
     assert [(row["step"], row["error"]) for row in rows(log)[:-1]] == [
         (r["step"], r["error"]) for r in before
     ]
 
 
-def test_a_run_of_the_first_release_keeps_its_columns(adapt, tmp_path):
+@pytest.mark.slow
+def test_a_run_of_the_first_release_keeps_its_columns(again, tmp_path):
     out = tmp_path / "out"
-    run(*adapt)
     lines = (out / "predictions.csv").read_text().splitlines()
     old = "".join(",".join(line.split(",")[:5]) + "\r\n" for line in lines).encode()
     (out / "predictions.csv").write_bytes(old)
@@ -190,21 +206,21 @@ def test_a_run_of_the_first_release_keeps_its_columns(adapt, tmp_path):
     state["run"]["predictions"] = {"length": len(old), "tail": old[-128:].hex(), "labelled": True}
     torch.save(state, out / "adapter.ckpt")
     for steps in (4, 5):
-        run(*adapt, "resume=true", f"stream.steps={steps}")
+        run(*again, "resume=true", f"stream.steps={steps}")
     table = rows(out / "predictions.csv")
     assert (len(table), list(table[-1])) == (50, ["step", "sample", "prediction", "confidence", "label"])
 
 
-def test_a_damaged_checkpoint_is_refused_with_a_way_forward(adapt, tmp_path):
-    run(*adapt)
+def test_a_damaged_checkpoint_is_refused_with_a_way_forward(again, tmp_path):
     path = tmp_path / "out/adapter.ckpt"
     prior = torch.load(path, weights_only=True)["mean_prediction"].numpy().tobytes()
     path.write_bytes(path.read_bytes().replace(prior, bytes(len(prior))))
-    line = refused(*adapt, "resume=true")
+    line = refused(*again, "resume=true")
     assert "damaged" in line and "overwrite=true" in line
-    run(*adapt, "overwrite=true")
+    run(*again, "overwrite=true")
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_during_a_checkpoint(adapt, tmp_path):
     adapt += ["ssl=rotation", "stream.batch_size=100"]  # The images that it holds make one large tensor.
     run(*adapt)
@@ -233,6 +249,7 @@ def test_ctrl_c_in_training(train, monkeypatch):
     assert (result.code, "Traceback" in result.err, "Epoch" in result.out) == (130, False, False)
 
 
+@pytest.mark.slow
 def test_a_labelled_folder_is_said_to_be_played_class_by_class(adapt, toy_folder, tmp_path):
     result = run(*adapt, f"stream.path={toy_folder}")
     assert "class by class" in result.err and "class by class" in result.out
@@ -260,13 +277,12 @@ def test_two_classes_of_one_name_are_told_apart(tmp_path):
     assert totals["error"] == pytest.approx(sum(row["prediction"] != row["label"] for row in table) / 30)
 
 
-def test_a_stream_with_no_readable_file_fails_and_replaces_nothing(adapt, tmp_path):
-    run(*adapt)
-    before = shutil.copytree(tmp_path / "out", tmp_path / "before")
+def test_a_stream_with_no_readable_file_fails_and_replaces_nothing(again, tmp_path):
+    before = summary(tmp_path / "out")
     (tmp_path / "in").mkdir()
     (tmp_path / "in/a.tif").write_text("not an image")
-    assert "can be read" in refused(*adapt, f"stream.path={tmp_path / 'in'}", "overwrite=true")
-    assert summary(tmp_path / "out") == summary(before)
+    assert "can be read" in refused(*again, f"stream.path={tmp_path / 'in'}", "overwrite=true")
+    assert summary(tmp_path / "out") == before
 
 
 def test_seconds_on_a_gpu_include_the_kernels_still_running(monkeypatch):

@@ -16,7 +16,7 @@ from ofu import storage
 from ofu.cli.adapt.keywords import engine_keywords
 from ofu.cli.adapt.stream import check_stream, make_stream, protocol_of
 from ofu.cli.config.adapt_keys import RECORDER_KEYS, register
-from ofu.cli.config.unused_keys import warn_of_unused_root, warn_of_unused_keys
+from ofu.cli.config.unused_keys import warn_of_unused_keys, warn_of_unused_root
 from ofu.cli.deployment import Deployment
 from ofu.cli.outputs import check_out, clear_out, logging_to, make_trainer, shows_progress
 from ofu.cli.program import Config, comparing, given, in_sweep, launch, overridden
@@ -56,7 +56,7 @@ def adapt(config: Config) -> None:
     # Nothing above has touched `out`, so a mistake there loses nothing.
     if saved:
         recorder.resume(saved["run"])
-        CsvLog(out / "metrics.csv").drop_after(stream.position - 1)
+        CsvLog(out / "metrics.csv").drop_after(saved["run"]["stream"]["position"] - 1)
         to_come = "" if (count := stream.estimated()) is None else f", with {count} to come"
         log.info("Resuming after %d batches%s.", stream.position, to_come)
     else:
