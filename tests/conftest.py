@@ -12,6 +12,8 @@ os.environ.update(
     WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", OMP_NUM_THREADS="1"
 )
 torch.set_num_threads(1)
+QUICK_CASES = ("auto", "flhftl", "tent-do")
+"""The methods that `make quick` takes through the tests that every method must pass."""
 
 
 @pytest.fixture(scope="session")
@@ -71,6 +73,19 @@ def toy_ckpt(tmp_path_factory, toy_folder, private_cache):
     options = ["model.width=4", "batch_size=16", "trainer.max_epochs=6", "trainer.enable_progress_bar=false"]
     programs.run("train", "data=folder", f"data.root={toy_folder}", f"out={out}", *options)
     return out / "model.ckpt"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Whole kinds of test are slow: those that run a program or read real data, and most methods' copies."""
+    for item in items:
+        case = getattr(item, "callspec", None) and item.callspec.params.get("case")
+        if (
+            item.path.parent.name in ("cli", "docs")
+            or {"shared", "toy_folder"} & {*item.fixturenames}
+            or (isinstance(case, str) and case not in QUICK_CASES)
+        ):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

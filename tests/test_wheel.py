@@ -5,11 +5,13 @@ import subprocess
 import sys
 import tomllib
 
+import pytest
 from packaging.requirements import Requirement
 
 from programs import ROOT, summary
 
 
+@pytest.mark.slow
 def test_the_installed_programs_run_the_main_job(tmp_path):
     site, work = tmp_path / "site", tmp_path / "work"
     work.mkdir()
