@@ -21,6 +21,8 @@ from ofu.nn.state import copied
 from ofu.seeding import generator
 
 A = TypeVar("A")
+Study = Callable[[Tensor, Tensor], Output]
+"""It gives the network's output on inputs, and may gather statistics by their labels on the way."""
 
 
 class Context:
@@ -86,9 +88,9 @@ class Context:
         return torch.randperm(len(self.source.examples(part)), generator=self.draw("sample", part))[:count]
 
     @torch.no_grad()
-    def embed(self, part: str, index: Tensor | None = None) -> Embedded:
-        """Source data through the network as it is now."""
-        pieces = [(*self.run(x), y) for x, y in self.batches(part, index)]
+    def embed(self, part: str, index: Tensor | None = None, run: Study | None = None) -> Embedded:
+        """Source data through the network as it is now, or through `run`."""
+        pieces = [(*(run(x, y) if run else self.run(x)), y) for x, y in self.batches(part, index)]
         return Embedded(*(torch.cat(column) for column in zip(*pieces, strict=True)))
 
     def remember(self, name: str, compute: Callable[[], Any], keep: bool = True) -> Any:
@@ -107,11 +109,14 @@ class Context:
         """Whether a statistic is at hand, or can be computed. An old state without `val` lacks some."""
         return name in self.source.kept or self.source.has(part)
 
-    def held_out(self, part: str = "val") -> Embedded:
-        """A part under the source weights, checked. Call it from `start`. It may lack some classes."""
+    def held_out(self, part: str = "val", run: Study | None = None) -> Embedded:
+        """A part under the source weights, checked. Call it from `start`. It may lack some classes.
+
+        The first call makes the pass, through `run` if that is given.
+        """
         if part == "val":
             self.check_val_size()
-        embedded = Embedded(*self.remember(f"embedded {part}", lambda: self.embed(part), keep=False))
+        embedded = Embedded(*self.remember(f"embedded {part}", lambda: self.embed(part, run=run), keep=False))
         if part not in self.shared.checked:
             self._check_held_out(embedded, part)
             self.shared.checked.add(part)

@@ -19,7 +19,7 @@ from ofu.engine.monitoring import make_monitor, served
 from ofu.engine.pool import Pool
 from ofu.engine.precision import Precision
 from ofu.engine.prediction import Prediction, Predictor
-from ofu.engine.records import ExportCheck, Records, recording
+from ofu.engine.records import ExportCheck, FailedBatch, Records, recording
 from ofu.engine.saving import State
 from ofu.engine.shared import SharedModel
 from ofu.engine.weights import Weights, memory_kept, tensors_of
@@ -247,8 +247,10 @@ class Engine:
             self._warn_of_skipped(prediction.skipped)
         self.skipped = self.skipped + prediction.skipped
         if step is None:
-            for adapter in self.adapters if prediction.failed else ():
-                adapter.failed()
+            if prediction.failed and prediction.inputs is not None:
+                with recording(Records(FailedBatch(moved(prediction.inputs, self.precision.device)))):
+                    for adapter in self.adapters:
+                        adapter.failed()
             return
         with recording(step.records):
             for adapter in self.adapters:

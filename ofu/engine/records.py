@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
 
 R = TypeVar("R")
 
@@ -13,6 +15,12 @@ class ExportCheck:
 
     An adapter that finds this record applies its correction as it stands, to every row.
     """
+
+
+class FailedBatch(NamedTuple):
+    """The record that `Adapter.failed` finds: the inputs that gave no finite output."""
+
+    inputs: Tensor
 
 
 class Records:

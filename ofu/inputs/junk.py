@@ -16,16 +16,18 @@ def is_image(x: Tensor) -> bool:
 
 def thumbnails(x: Tensor, side: int) -> Tensor:
     """(N, h, w): the mean over the channels and over cells that do not overlap, some `side` each way."""
-    return F.avg_pool2d(x.float(), [max(1, length // side) for length in x.shape[2:]]).mean(1)
+    grey = x.float()[:, 0] if x.shape[1] == 1 else x.float().mean(1)
+    cell = [max(1, length // side) for length in x.shape[2:]]
+    return grey if cell == [1, 1] else F.avg_pool2d(grey[:, None], cell)[:, 0]
 
 
-def blank_and_static(grey: Tensor) -> Tensor:
+def blank_and_static(grey: Tensor, least: float = LEAST_CORRELATION) -> Tensor:
     """(2, N): which thumbnails are of one shade, and which are white noise, as a dark sensor gives too."""
     variance, mean = torch.var_mean(grey, (1, 2))
     blank = variance <= 1e-10 * mean.square()
     roughness = grey.diff(dim=1).square().mean((1, 2)) + grey.diff(dim=2).square().mean((1, 2))
     # A smaller picture has too few cells to tell a texture from noise.
-    static = (roughness > 4 * (1 - LEAST_CORRELATION) * variance) & (min(grey.shape[1:]) >= SIDE)
+    static = (roughness > 4 * (1 - least) * variance) & (min(grey.shape[1:]) >= SIDE)
     return torch.stack([blank, static])
 
 

@@ -13,6 +13,9 @@ RECENT = 64
 """A change is looked for in this many of the latest images."""
 SHIFT_TOLERANCE, CHANGE_TOLERANCE = 0.5, 3.0
 """Squared Mahalanobis distances that count for nothing, however many images show them."""
+FARTHEST = 9.0
+"""A mix of classes is taken to lie within three of their means' standard deviations. Among many classes some
+lie much farther out, but mostly by the chance of a few examples, and no stream consists of those."""
 
 
 def describe_rows(x: Tensor, width: int) -> Tensor:
@@ -33,7 +36,7 @@ class Frame(NamedTuple):
     """The variance of the origin along each axis."""
 
     def __call__(self, descriptions: Tensor) -> Tensor:
-        return _soften((descriptions - self.origin) @ self.axes)
+        return _soften(((descriptions - self.origin).double() @ self.axes.double()).float())
 
 
 def _soften(z: Tensor) -> Tensor:
@@ -46,7 +49,9 @@ def fit_frame(descriptions: Tensor, labels: Tensor, classes: int) -> Frame:
     centred = descriptions - origin
     scale = centred.std(0).clamp_min(1e-4 * origin.abs()).clamp_min(1e-9)
     z, (count, width) = centred / scale, centred.shape
-    means = z.new_zeros(classes, width).index_add_(0, labels, z) / labels.bincount()[:, None]
+    counts = labels.bincount(minlength=classes)
+    means = z.new_zeros(classes, width).index_add_(0, labels, z) / counts.clamp_min(1)[:, None]
+    classes = int((counts > 0).sum())
     residuals, freedom, prior = z - means[labels], count - classes, width / 8
     ridge = (prior + 1e-3 * freedom) * torch.eye(width, dtype=z.dtype, device=z.device)
     # Dividing by fewer than the degrees of freedom allows for the inverse's bias on new images.
@@ -55,7 +60,7 @@ def fit_frame(descriptions: Tensor, labels: Tensor, classes: int) -> Frame:
     means = means @ whiten
     between, rotation = torch.linalg.eigh(means.T @ means / classes)
     between = between.clamp_min(0)
-    farthest = ((means @ rotation).square() / (between + 1e-3)).sum(1).max()
+    farthest = ((means @ rotation).square() / (between + 1e-3)).sum(1).max().clamp_max(FARTHEST)
     axes = whiten @ rotation / scale[:, None]
     return Frame(
         origin.float(), axes.float(), (farthest * between).float(), axes.new_tensor(1 / count).float()
@@ -97,3 +102,15 @@ class Window(NamedTuple):
         """The distance from the source. Chance and label shift keep it under 1."""
         chance = 2 * len(frame.reach) * (1 / self.size.clamp_min(1) + frame.error)
         return (self.moments[0].square() / (chance + 2 * frame.reach + SHIFT_TOLERANCE)).sum().sqrt()
+
+    def mixes_sources(self, frame: Frame) -> bool:
+        """Whether the latest images take turns between two groups: one like the source, and one far off."""
+        if self.size < RECENT:
+            return False
+        direction = F.normalize(self.recent.mean(0), dim=0)
+        along = self.recent @ direction
+        far_off = along.sort().values[-RECENT // 8]
+        near, far = along < 0.35 * far_off, along > 0.65 * far_off
+        apart = far_off.square() > 25 + 2 * direction.square() @ frame.reach
+        split = (near.sum().minimum(far.sum()) >= RECENT / 6) & ((near | far).sum() >= 0.9 * RECENT)
+        return bool(apart & split & ((far[1:] != far[:-1]).sum() >= 3))

@@ -5,14 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ofu.engine.context import Context
+from ofu.inputs.junk import is_image
 from ofu.methods.auto import spectrum
 from ofu.methods.auto.drift import Frame, describe_rows, fit_frame
+from ofu.methods.auto.frames import largest_values
 from ofu.methods.auto.moments import Belief, ByClass, Tally, match
 from ofu.methods.auto.spectrum import FINE, Spectra
-
-WILD = 10
-"""An input with a value this many times any in the source data would swamp every average."""
 
 
 class Look(NamedTuple):
@@ -20,10 +18,6 @@ class Look(NamedTuple):
 
     coordinates: Tensor
     spectra: Spectra | None
-
-
-def _largest(x: Tensor) -> Tensor:
-    return x.flatten(1).float().abs().amax(1)
 
 
 def _spectral(spectra: Spectra, centre: Tensor) -> Tensor:
@@ -35,31 +29,39 @@ def _describe(level: Tensor, outline: Tensor, floor: Tensor) -> Tensor:
     return torch.cat([level, (outline + floor).log()], 1)
 
 
-def study_inputs(context: Context, index: Tensor) -> dict[str, Any]:
-    """What an `ImageWatch` needs to know about these examples of `val`."""
-    spread_out = index[:: max(1, len(index) // 128)]
-    sample = torch.cat([x for x, _ in context.batches("val", spread_out)])
-    axes = spectrum.colour_axes(sample) if spectrum.is_image(sample) else None
-    centre = None if axes is None else spectrum.analyse(sample, axes).level.mean(0)
-    width = min(32, sample[0].numel())
-    tally = Tally(context.classes)
-    pieces: list[tuple[Tensor, ...]] = []
-    for x, y in context.batches("val", index):
-        if axes is None or centre is None:
-            pieces.append((y, _largest(x), describe_rows(x, width)))
+class InputStudy:
+    """Gathers what an `ImageWatch` needs to know, during the one pass over `val`."""
+
+    def __init__(self, sample: Tensor, classes: int) -> None:
+        self.axes = spectrum.colour_axes(sample) if is_image(sample) else None
+        self.centre = None if self.axes is None else spectrum.analyse(sample, self.axes).level.mean(0)
+        self.width, self.tally = min(32, sample[0].numel()), Tally(classes)
+        self.pieces: list[tuple[Tensor, ...]] = []
+
+    def add(self, x: Tensor, labels: Tensor) -> None:
+        if self.axes is None or self.centre is None:
+            self.pieces.append((labels, largest_values(x), describe_rows(x, self.width)))
         else:
-            spectra = spectrum.analyse(x, axes)
-            tally.add(_spectral(spectra, centre), y)
-            pieces.append((y, _largest(x), spectra.level, spectra.outline()))
-    labels, largest, *parts = (torch.cat(column) for column in zip(*pieces, strict=True))
-    found: dict[str, Any] = {"largest": largest.max(), "axes": axes, "centre": centre, "width": width}
-    if axes is not None:
-        # Grey images in three channels have no power but rounding error along two axes.
-        typical = parts[1].median(0).values
-        found["floor"] = 0.02 * typical + 1e-7 * parts[1].mean() + 1e-20
-        found["spectra"] = tally.result()
-        parts = [_describe(parts[0], parts[1], found["floor"])]
-    return found | {"frame": fit_frame(parts[0], labels, context.classes)}
+            spectra = spectrum.analyse(x, self.axes)
+            self.tally.add(_spectral(spectra, self.centre), labels)
+            self.pieces.append((labels, largest_values(x), spectra.level, spectra.outline()))
+
+    def result(self) -> dict[str, Any]:
+        labels, largest, *parts = (torch.cat(column) for column in zip(*self.pieces, strict=True))
+        found: dict[str, Any] = {
+            "largest": largest.max(),
+            "axes": self.axes,
+            "centre": self.centre,
+            "width": self.width,
+        }
+        if self.axes is not None:
+            # Deterministic CUDA has no median along an axis.
+            typical = parts[1].sort(0).values[(len(labels) - 1) // 2]
+            # Grey images in three channels have no power but rounding error along two axes.
+            floor = 0.02 * typical + 1e-7 * parts[1].mean() + 1e-20
+            found |= {"floor": floor, "spectra": self.tally.result()}
+            parts = [_describe(parts[0], parts[1], floor)]
+        return found | {"frame": fit_frame(parts[0], labels, self.tally.classes)}
 
 
 class ImageWatch:
@@ -68,9 +70,6 @@ class ImageWatch:
     def __init__(self, source: dict[str, Any]) -> None:
         self.source, self.axes, self.frame = source, source["axes"], Frame(*source["frame"])
         self.spectra = None if self.axes is None else ByClass(*source["spectra"])
-
-    def wild(self, x: Tensor) -> Tensor:
-        return _largest(x) > WILD * self.source["largest"]
 
     def look(self, x: Tensor) -> Look:
         if self.axes is None:

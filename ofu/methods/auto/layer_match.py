@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,42 +10,8 @@ from torch import Tensor, nn
 from ofu.engine.context import Context
 from ofu.errors import NotNow
 from ofu.methods.auto.moments import Belief, ByClass, Tally, batch_moments, image_moments, match
-from ofu.nn.modes import batch_norms
-from ofu.nn.network import Network
-
-Weighted = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
-Tap = Callable[[int, Tensor], Tensor]
-
-
-def find_sites(network: Network) -> list[str]:
-    """The BatchNorm layers, corrected at their inputs; or else the layers with weights, at their outputs."""
-    modules = dict(network.model.named_modules())
-    if norms := set(batch_norms(network.model)):
-        return [name for name, module in modules.items() if module in norms]
-    return [name for name, m in modules.items() if isinstance(m, Weighted) and name != network.head_name]
-
-
-@contextmanager
-def _tapped(model: nn.Module, names: list[str], tap: Tap) -> Iterator[None]:
-    """Pass each site's activations, channels second, through `tap` with the site's position in `names`."""
-
-    def before(site: int, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tap(site, inputs[0]), *inputs[1:]
-
-    def after(site: int, layer: nn.Module, _: Any, output: Tensor) -> Tensor:
-        if isinstance(layer, nn.Linear):
-            rows = output.reshape(len(output), -1, output.shape[-1])
-            return tap(site, rows.mT).mT.reshape(output.shape)
-        return tap(site, output)
-
-    with ExitStack() as hooks:
-        for site, name in enumerate(names):
-            layer = model.get_submodule(name)
-            if isinstance(layer, Weighted):
-                hooks.enter_context(layer.register_forward_hook(partial(after, site)))
-            else:
-                hooks.enter_context(layer.register_forward_pre_hook(partial(before, site)))
-        yield
+from ofu.methods.auto.taps import Weighted, find_sites, install_taps, tapped
+from ofu.nn.network import Output
 
 
 def _mapped(z: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
@@ -54,34 +19,42 @@ def _mapped(z: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
     return torch.addcmul(offset.view(shape), z, gain.view(shape)).to(z.dtype)
 
 
-def study_layers(context: Context, index: Tensor) -> dict[str, Any] | None:
-    """What a `LayerMatch` needs to know about these examples of `val`; None if the model has no site."""
-    model = context.network.model
+class LayerStudy:
+    """Gathers what a `LayerMatch` needs to know, during the one pass over `val`."""
 
-    def survey(x: Tensor, names: list[str], take: Callable[[int, Tensor], Any]) -> list[list[Any]]:
-        calls: list[list[Any]] = [[] for _ in names]
+    def __init__(self, context: Context, sample: Tensor, undo: ExitStack) -> None:
+        self.context, self.tally = context, Tally(context.classes)
+        self.names = find_sites(context.network)
+        with ExitStack() as trial:
+            install_taps(context.network.model, self.names, trial)
+            _, calls = self._run(sample, lambda _, z: (len(z), z.float().transpose(0, 1).flatten(1).mean(1)))
+        # A layer that is shared, unused, or fed other than one row an image has no moments by class.
+        usable = [site for site, call in enumerate(calls) if [rows for rows, _ in call] == [len(sample)]]
+        self.names, self.centres = [self.names[s] for s in usable], [calls[s][0][1] for s in usable]
+        install_taps(context.network.model, self.names, undo)
+
+    def _run(self, x: Tensor, take: Callable[[int, Tensor], Any]) -> tuple[Output, list[list[Any]]]:
+        calls: list[list[Any]] = [[] for _ in self.names]
 
         def tap(site: int, z: Tensor) -> Tensor:
             calls[site].append(take(site, z))
             return z
 
-        with _tapped(model, names, tap):
-            context.run(x)
-        return calls
+        with tapped(tap):
+            return self.context.run(x), calls
 
-    if not (names := find_sites(context.network)):
-        return None
-    x, _ = next(context.batches("val", index[:: max(1, len(index) // 13)], size=13))
-    calls = survey(x, names, lambda _, z: (len(z), z.float().transpose(0, 1).flatten(1).mean(1)))
-    # A layer that is shared, unused, or fed something other than one row an image has no moments by class.
-    usable = {n: call[0][1] for n, call in zip(names, calls, strict=True) if [c[0] for c in call] == [len(x)]}
-    if not usable:
-        return None
-    names, centres, tally = list(usable), list(usable.values()), Tally(context.classes)
-    for x, y in context.batches("val", index):
-        calls = survey(x, names, lambda site, z: image_moments(z, centres[site]))
-        tally.add(torch.cat([call[0] for call in calls], 2).flatten(1), y)
-    return {"names": names, "centres": centres, "moments": tally.result()}
+    def add(self, x: Tensor, labels: Tensor) -> Output:
+        """Tally a batch, and return the network's output on it."""
+        output, calls = self._run(x, lambda site, z: image_moments(z, self.centres[site]))
+        if calls:
+            self.tally.add(torch.cat([call[0] for call in calls], 2).flatten(1), labels)
+        return output
+
+    def result(self) -> dict[str, Any] | None:
+        """None if the model has no site."""
+        if not self.names:
+            return None
+        return {"names": self.names, "centres": self.centres, "moments": self.tally.result()}
 
 
 class LayerMatch:
@@ -90,12 +63,17 @@ class LayerMatch:
     Moments, and the (gain, offset) of a correction, are (2, C) with all the sites' channels side by side.
     """
 
-    def __init__(self, source: dict[str, Any]) -> None:
+    def __init__(self, source: dict[str, Any], model: nn.Module) -> None:
         self.names, self.centres = source["names"], source["centres"]
+        self.sites: list[Any] = [model.get_submodule(name) for name in self.names]
         self.moments = ByClass(*source["moments"])
         self.widths = [len(centre) for centre in self.centres]
         second = self.moments.means.mean(0).view(2, -1)[1].split(self.widths)
         self.floor = torch.cat([(1e-4 * part.mean() + 1e-12).expand_as(part) for part in second])
+        self.epsilons: Tensor | None = None
+        """Those of the BatchNorm layers, if a held correction can ride in their statistics."""
+        if all(not isinstance(s, Weighted) and s.running_var.dtype == torch.float32 for s in self.sites):
+            self.epsilons = torch.cat([torch.full_like(site.running_var, site.eps) for site in self.sites])
 
     def _targets(self, belief: Belief) -> list[tuple[Tensor, ...]]:
         """For each site, the last three arguments of `match`."""
@@ -107,9 +85,7 @@ class LayerMatch:
         return list(zip(*(part.split(self.widths, -1) for part in parts), strict=True))
 
     @contextmanager
-    def measuring(
-        self, model: nn.Module, window: Tensor, weight: float, belief: Belief
-    ) -> Iterator[list[Tensor]]:
+    def measuring(self, window: Tensor, weight: float, belief: Belief) -> Iterator[list[Tensor]]:
         """Add one forward pass to the moments `window` with this weight, correcting each site as it goes.
 
         It yields a list that the pass fills with each site's (4, C): the new moments, and the correction.
@@ -124,12 +100,19 @@ class LayerMatch:
             after[site] = torch.stack([*found, gain, offset])
             return _mapped(z, gain, offset)
 
-        with _tapped(model, self.names, tap):
+        with tapped(tap):
             yield after
 
-    def applied(self, model: nn.Module, correction: Tensor) -> AbstractContextManager[None]:
+    def applied(self, correction: Tensor) -> AbstractContextManager[None]:
         gains, offsets = (row.split(self.widths) for row in correction)
-        return _tapped(model, self.names, lambda site, z: _mapped(z, gains[site], offsets[site]))
+        statistics = []
+        if self.epsilons is not None:
+            mean = (torch.cat([site.running_mean for site in self.sites]) - correction[1]) / correction[0]
+            variance = (torch.cat([site.running_var for site in self.sites]) + self.epsilons) / correction[
+                0
+            ] ** 2
+            statistics = list(zip(mean.split(self.widths), variance.split(self.widths), strict=True))
+        return tapped(lambda site, z: _mapped(z, gains[site], offsets[site]), statistics)
 
     def fold(self, model: nn.Module, correction: Tensor) -> None:
         """Write the correction into the running statistics, or into the weights."""

@@ -34,7 +34,7 @@ class Expected(NamedTuple):
         rows, tally = _describe(scores), Tally(scores.shape[1])
         tally.add(rows, labels)
         means, within, _ = tally.result()
-        top, counts = rows[:, 0], labels.bincount().float()
+        top, counts = rows[:, 0], labels.bincount(minlength=scores.shape[1]).clamp_min(1).float()
         means[:, 0] = (means[:, 0] * counts + 5 * top.mean()) / (counts + 5)
         gap = top.mean() - top @ (1 - top) / (1 - top).sum().clamp_min(1e-12)
         return cls(means, within.sqrt() + 1e-4, counts, gap.clamp(0.05, 1))
@@ -47,12 +47,12 @@ class Expected(NamedTuple):
         return (_describe(scores).mean(0) - posterior.mean(0) @ self.means) / self.deviations
 
     def judge(self, residual: Tensor, images: int, marginal: Tensor) -> tuple[Tensor, Tensor]:
-        """From the mean residual of some images: the share of them spoilt, and the shift that may be false.
+        """From the mean residual of some images: the share of them degraded, and the shift that may be false.
 
         The first comes from lost confidence. The second, a total variation, adds the other scores' misfit and
         the calibration's own error. Whatever chance explains counts for nothing.
         """
         chance = 1 / images + marginal.float().square() @ self.counts.reciprocal()
-        spoilt = (-residual[0] - chance.sqrt()).clamp_min(0) * self.deviations[0] / self.gap
+        degraded = (-residual[0] - chance.sqrt()).clamp_min(0) * self.deviations[0] / self.gap
         excess = residual[1:].square().mean() - chance * (1 + 2 / (len(residual) - 2))
-        return spoilt, spoilt + 3.2 * excess.clamp_min(0).sqrt() + 0.6 * self.counts.mean().rsqrt()
+        return degraded, degraded + 3.2 * excess.clamp_min(0).sqrt() + 0.6 * self.counts.mean().rsqrt()

@@ -53,18 +53,21 @@ class Tally:
 
     def result(self) -> ByClass:
         counts, sums, squares = self.parts
-        means = sums / counts
-        between = means.var(0)
+        present = counts[:, 0] > 0
+        # A class with no example is taken to be an average one.
+        means = torch.where(counts > 0, sums / counts, sums.sum(0) / counts.sum())
+        between = means[present].var(0).nan_to_num(0)
         scatter = (squares - (sums * means).sum(0)).clamp_min(0)
         # One image's worth of `between` keeps this positive when every class has a single example.
-        within = (scatter + between) / (counts.sum() - self.classes + 1)
+        within = (scatter + between) / (counts.sum() - present.sum() + 1)
         return ByClass(means.float(), within.float(), between.float())
 
 
 def image_moments(z: Tensor, centre: Tensor) -> Tensor:
     """(N, 2, C): each image's first and second moments about `centre`, over the positions of (N, C, ...)."""
-    z = z.float().reshape(*z.shape[:2], -1) - centre[:, None]
-    return torch.stack([z.mean(2), z.square().mean(2)], 1)
+    z = z.float().unsqueeze(-1)
+    z, positions = z - centre.view(-1, *[1] * (z.ndim - 2)), tuple(range(2, z.ndim))
+    return torch.stack([z.mean(positions), z.square_().mean(positions)], 1)
 
 
 def batch_moments(z: Tensor, centre: Tensor) -> Tensor:

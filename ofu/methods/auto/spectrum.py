@@ -2,10 +2,11 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 FINE = (0, 1, 2, 3, 4, 6, 8, 11, 14, 18, 22, 27, 32)
 """Edges of the filter's bands along each axis, in 32nds of the highest frequency."""
@@ -14,11 +15,6 @@ COARSE = (0, 6, 16, 26, 32)
 EXCESS, DEFICIT = 1.5, 0.8
 """Powers of the gain that would match the spectra exactly. Excess power is noise, for which Wiener's filter
 is the square; missing power is partly gone for good, and restoring all of it amplifies what is left."""
-
-
-def is_image(x: Tensor) -> bool:
-    """Whether a batch is (N, C, H, W), with enough pixels to have a spectrum."""
-    return x.ndim == 4 and x.shape[1] <= 16 and min(x.shape[2:]) >= 8
 
 
 @functools.lru_cache(32)
@@ -40,8 +36,8 @@ def _bands(side: int, edges: tuple[int, ...], device: torch.device) -> tuple[Ten
 
 def colour_axes(x: Tensor) -> Tensor:
     """Orthonormal rows that decorrelate the channels' fine detail. The last is close to luminance."""
-    detail = x.float().diff().transpose(0, 1).flatten(1)
-    return torch.linalg.eigh((detail @ detail.T).double()).eigenvectors.T.float()
+    detail = x.double().diff().transpose(0, 1).flatten(1)
+    return torch.linalg.eigh(detail @ detail.T).eigenvectors.T.float()
 
 
 class Spectra(NamedTuple):
@@ -66,7 +62,8 @@ class Spectra(NamedTuple):
 
 
 def analyse(x: Tensor, axes: Tensor) -> Spectra:
-    colours = (axes @ x.float().flatten(2)).view(x.shape)
+    # In a grey picture the channels cancel. A GPU's TF32 products would leave noise that reads as colour.
+    colours = (axes.double() @ x.double().flatten(2)).float().view(x.shape)
     level = colours.mean((2, 3))
     rows, columns = (cosines(side, x.device) for side in x.shape[2:])
     coefficients = rows @ (colours - level[:, :, None, None]) @ columns.T
@@ -96,11 +93,49 @@ def _contrast(gains: Tensor) -> Tensor:
     return gains[-1, :6, :6].flatten()[1:].median()
 
 
+def _spread(gains: Tensor, shape: Sequence[int]) -> Tensor:
+    """(C, H, W): the bands' gains at each frequency."""
+    down, across = (_bands(side, FINE, gains.device)[1] for side in shape)
+    return down.T @ gains @ across
+
+
 def synthesise(spectra: Spectra, gains: Tensor, levels: Tensor, axes: Tensor) -> Tensor:
     """The images with each band multiplied by its gain, and their means under the (gain, offset) `levels`."""
     shape = spectra.coefficients.shape
-    down, across = (_bands(side, FINE, axes.device)[1] for side in shape[2:])
     rows, columns = (cosines(side, axes.device) for side in shape[2:])
-    colours = rows.T @ (spectra.coefficients * (down.T @ gains @ across)) @ columns
+    colours = rows.T @ (spectra.coefficients * _spread(gains, shape[2:])) @ columns
     level = torch.addcmul(levels[1], spectra.level, levels[0])
     return (axes.T @ (colours.flatten(2) + level[:, :, None])).view(shape)
+
+
+class Filtered(nn.Module):
+    """For an export: a model behind a fixed filter. It can be traced for images of the given `shape`."""
+
+    axes: Tensor
+    gains: Tensor
+    levels: Tensor
+
+    def __init__(
+        self, model: nn.Module, gains: Tensor, levels: Tensor, axes: Tensor, shape: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.model, self.shape = model, tuple(shape)
+        for name, value in {"axes": axes, "gains": gains, "levels": levels}.items():
+            self.register_buffer(name, value.clone())
+        for name, value in zip(("rows", "columns", "response"), self._matrices(self.shape), strict=True):
+            self.register_buffer(name, value.clone(), persistent=False)
+
+    def _matrices(self, shape: Sequence[int]) -> list[Tensor]:
+        return [*(cosines(side, self.gains.device) for side in shape), _spread(self.gains.float(), shape)]
+
+    def forward(self, x: Tensor) -> Any:
+        prepared: list[Any] = [self.rows, self.columns, self.response]
+        matrices = prepared if tuple(x.shape[2:]) == self.shape else self._matrices(x.shape[2:])
+        with torch.autocast(x.device.type, enabled=False):
+            rows, columns, response, axes, levels = (m.float() for m in (*matrices, self.axes, self.levels))
+            colours = (axes[:, :, None, None] * x.float()[:, None]).sum(2)
+            level = colours.mean((2, 3), keepdim=True)
+            colours = rows.T @ (rows @ (colours - level) @ columns.T * response) @ columns
+            colours = colours + level * levels[0, :, None, None] + levels[1, :, None, None]
+            filtered = (axes.T[:, :, None, None] * colours[:, None]).sum(2)
+        return self.model(filtered.to(x.dtype))

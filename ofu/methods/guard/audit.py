@@ -1,6 +1,6 @@
-"""Symptoms of a collapsed method, from two sets of logits for the same images. Each is an alarm above 1.
+"""Symptoms of collapse or harm, from two sets of logits for the same images. Each is an alarm above 1.
 
-None looks at how concentrated the predictions are by themselves: a stream may truly hold one class.
+Concentrated predictions are no symptom by themselves: a stream may truly hold one class.
 """
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 LEAST_SPREAD = 0.05
 MOST_OVERTURNED = 0.22
+MOST_TAKEN = 0.3
 
 
 def _shares(logits: Tensor) -> Tensor:
@@ -15,9 +16,13 @@ def _shares(logits: Tensor) -> Tensor:
     return torch.zeros_like(logits[0]).index_add_(0, labels, logits.new_ones(len(labels))) / len(labels)
 
 
+def _spread(logits: Tensor) -> Tensor:
+    return (logits - logits.mean(1, keepdim=True)).std(0).norm()
+
+
 def flatness(logits: Tensor, reference: Tensor) -> Tensor:
     """How much less the logits vary from image to image than the reference's do."""
-    own, usual = ((z - z.mean(1, keepdim=True)).std(0).norm() for z in (logits, reference))
+    own, usual = _spread(logits), _spread(reference)
     # Copies of one image differ only by rounding, on both sides.
     return LEAST_SPREAD * usual / (own + 1e-4 * reference[0].norm() + 1e-12)
 
@@ -41,3 +46,18 @@ def overruling(logits: Tensor, raw: Tensor) -> Tensor:
     """The share of images moved into one class, beyond what the network's own votes for it could justify."""
     final, votes = _shares(logits), _shares(raw)
     return ((final - votes) * (votes < votes.max() / 3)).max() / 0.7
+
+
+def scattering(logits: Tensor, frozen: Tensor) -> Tensor:
+    """The share of images taken out of a class in which the frozen model has good grounds to put most.
+
+    Batch statistics do that to a stream of one class. A shift can also drive the frozen model into one class,
+    and then the method is right. But that flattens its logits or, far from the source, inflates them, and
+    it seldom leaves it surer than the method.
+    """
+    votes = _shares(frozen)
+    taken = (votes - _shares(logits)).gather(0, votes.argmax(0, True))[0]
+    own, usual = (-z.topk(2).values.diff().mean() for z in (logits, frozen))
+    spread = _spread(frozen) / (_spread(logits) + 1e-12)
+    grounded = (votes.max() >= 0.5) & (usual > 1.1 * own) & (spread > 0.5) & (spread < 1.1)
+    return grounded * taken / MOST_TAKEN

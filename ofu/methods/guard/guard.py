@@ -1,30 +1,41 @@
-"""A guard for any method: it notices collapse without labels, rolls back, and serves the frozen model."""
+"""A guard for any method: it notices collapse or harm, rolls back, and serves the frozen model."""
 
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ofu.engine.adapter import Adapter
+from ofu.engine.records import FailedBatch, current_records
 from ofu.engine.step import Step
-from ofu.errors import OfuWarning, check_number
-from ofu.methods.guard.audit import flatness, overruling, unlearning
-from ofu.nn.network import Forward, Network, Output
+from ofu.engine.weights import tensors_of
+from ofu.errors import OfuError, OfuWarning, check_number
+from ofu.methods.guard.audit import flatness, overruling, scattering, unlearning
+from ofu.nn.network import Forward, Network, Output, copy_of
 
 log = logging.getLogger(__name__)
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict([*model.named_parameters(), *model.named_buffers()])
+class _Inner(NamedTuple):
+    """The record of the method's own pass, without the guard."""
+
+    proceed: Forward
+
+
+class _Withheld(NamedTuple):
+    """The record of what a suspended method would have answered."""
+
+    logits: Tensor
 
 
 @contextmanager
 def _borrowing(model: nn.Module, lender: nn.Module) -> Iterator[None]:
     """Give `model` the lender's weights without copying, which would spoil a graph awaiting backward."""
-    own, lent = _tensors(model), _tensors(lender)
+    own, lent = tensors_of(model), tensors_of(lender)
     before = {name: own[name].data for name in own.keys() & lent.keys()}
     try:
         for name in before:
@@ -41,9 +52,14 @@ class Guard(Adapter):
     One run in `every` is audited; every run is while a method that learns is new, or after a doubtful audit.
     An alarm puts the weights and the other adapters back as they began. The frozen model then answers, while
     the method goes on unseen until it has passed audits for `probation` images, doubled at each alarm.
+
+    Example:
+        >>> import ofu
+        >>> method = [ofu.callbacks.NormStatistics(), ofu.callbacks.Tent(), ofu.callbacks.Guard(every=4)]
     """
 
     stateful = ("events", "suspended", "intense", "wait", "rows")
+    pooling = "repeat"
     RUN, NEW = 64, 1024
 
     def __init__(self, every: int = 16, probation: int = 1000) -> None:
@@ -52,53 +68,56 @@ class Guard(Adapter):
         self.every, self.probation = every, probation
 
     def start(self) -> None:
-        context = self.context
-        self.others = [adapter for adapter in context.adapters if adapter is not self]
-        altering = [adapter for adapter in self.others if adapter.alters_model]
-        self.learns = any(type(adapter).learn is not Adapter.learn for adapter in altering)
-        self.frozen = context.network.copy() if altering else None
+        adapters = list(self.context.adapters)
+        for later in adapters[adapters.index(self) + 1 :]:
+            if later.stateful or later.alters_model:
+                raise OfuError(
+                    f"Guard must come after the adapters that it guards: put it after {type(later).__name__}."
+                )
+        self.others = [adapter for adapter in adapters if adapter is not self]
+        self.altering = [adapter for adapter in self.others if adapter.alters_model]
+        self.audits_learning = any(adapter.learns for adapter in self.altering)
         self.beginning = [adapter.state() for adapter in self.others]
         self.events = self.wait = self.suspended = 0
-        self.intense = self.NEW if self.learns else 0
+        self.intense = self.NEW if self.audits_learning else 0
         """Like `wait` and `suspended`, a number of images still to go."""
         self.rows: list[Tensor] = []
-        self._inputs: Tensor | None = None
 
     def forward(self, x: Tensor, proceed: Forward) -> Output:
-        self._inputs, self._proceed = x, proceed
+        current_records().put(_Inner(proceed))
         output = proceed(x)
-        if self.suspended and self.frozen is not None:
+        if self.suspended and self.altering:
             # Rows that the method has ruined would otherwise be set aside before the frozen model answers.
             return Output(output.features, output.logits.nan_to_num(0, 0, 0))
         return output
 
     def _frozen_logits(self, step: Step) -> Tensor:
-        return step.raw.detach() if self.frozen is None else self.context.run(step.inputs, self.frozen).logits
+        altered = any(adapter.has_altered(step) for adapter in self.altering)
+        return self.context.frozen(step.inputs).logits if altered else step.raw.detach()
 
     def refine(self, step: Step) -> Tensor:
         if not self.suspended:
             return step.logits
-        step.notes["withheld"] = step.logits
+        step.records.put(_Withheld(step.logits))
         return self._frozen_logits(step)
 
     def refit(self, step: Step) -> None:
-        self._inputs = None
         if self.wait > 0:
             self.wait -= len(step.raw)
             return
-        if self.learns and self.frozen is not None:
+        withheld, inner = step.records.get(_Withheld), step.records.get(_Inner)
+        reference = frozen = step.logits if withheld else self._frozen_logits(step)
+        if self.audits_learning and inner:
             # The method's own normalisation is kept, so that only what it has learnt is on trial.
-            with _borrowing(self.context.network.model, self.frozen.model):
-                reference = self._proceed(step.inputs).logits
-        else:
-            reference = step.logits if self.suspended else self._frozen_logits(step)
-        final = step.notes.get("withheld", step.logits)
-        self.rows.append(torch.stack([reference, step.raw.detach(), final]))
+            with _borrowing(self.context.network.model, self.context.shared.model):
+                reference = inner.proceed(step.inputs).logits
+        final = withheld.logits if withheld else step.logits
+        self.rows.append(torch.stack([reference, step.raw.detach(), final, frozen]))
         if (size := sum(rows.shape[1] for rows in self.rows)) >= self.RUN:
             self._audit(size)
 
     def _audit(self, size: int) -> None:
-        (reference, raw, final), self.rows = torch.cat(self.rows, 1), []
+        (reference, raw, final, frozen), self.rows = torch.cat(self.rows, 1), []
         symptoms = {
             "its output is NaN or infinite": 2.0 * ~final.isfinite().all(),
             "its output no longer depends on the image": flatness(raw, reference),
@@ -106,7 +125,11 @@ class Guard(Adapter):
                 final, raw
             ),
         }
-        if self.learns:
+        if not all(adapter.judges_itself for adapter in self.altering):
+            symptoms["it scatters images that the frozen model is sure are of one class"] = scattering(
+                final, frozen
+            )
+        if self.audits_learning:
             symptoms["its updates have overturned the model's predictions"] = unlearning(
                 raw, reference, self.intense > 0
             )
@@ -122,17 +145,16 @@ class Guard(Adapter):
 
     def failed(self) -> None:
         # If the frozen model fails too, the input is to blame.
-        x, self._inputs = self._inputs, None
-        if x is not None and self.frozen and self.context.run(x, self.frozen).logits.isfinite().any():
+        batch = current_records().get(FailedBatch)
+        if batch and self.altering and self.context.frozen(batch.inputs).logits.isfinite().all(1).any():
             self._alarm("its output is NaN or infinite")
 
     def _alarm(self, symptom: str) -> None:
         context = self.context
-        weights = (self.frozen or context.network).model.state_dict()
-        context.restore({"weights": weights, "states": self.beginning}, self.others)
+        context.restore({"weights": {}, "states": self.beginning}, self.others)
         self.suspended = self.probation * 2 ** min(self.events, 20)
         self.events += 1
-        self.wait, self.rows, self.intense = 0, [], self.NEW * self.learns
+        self.wait, self.rows, self.intense = 0, [], self.NEW * self.audits_learning
         message = (
             f"Guard: the method has collapsed at batch {context.clock}: {symptom}. It is rolled back, and "
             f"the frozen model answers until it has been sound for {self.suspended:,} images."
@@ -147,4 +169,12 @@ class Guard(Adapter):
 
     def export(self, network: Network) -> None:
         if self.suspended:
-            network.model = (self.frozen or self.context.network).copy().model
+            network.model = copy_of(self.context.shared.model)
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        super().load_state(state)
+        # Format version 1 lacks the frozen logits. The reference differs from them only in its normalisation.
+        self.rows = [rows if len(rows) == 4 else torch.cat([rows, rows[:1]]) for rows in self.rows]
+
+    def carry_over(self, state: dict[str, Any]) -> list[str]:
+        return ["the guard's alarms"] if state["events"] else []

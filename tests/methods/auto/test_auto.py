@@ -154,11 +154,20 @@ def test_a_correction_of_the_layers_exports_into_the_original_architecture(kind)
     torch.testing.assert_close(plain(x), adapter.predict(x), atol=2e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_an_export_holds_the_filter_and_the_fitted_head(kind):
+    x = spoilt(skewed()[0])
+    adapter = ofu.Online(trained(kind), val=VAL, predict_first=True, trial=0)
+    run(adapter, x)
+    assert adapter.signals["correction"] == 2
+    torch.testing.assert_close(adapter.export()(x), adapter.predict(x), atol=2e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize(
-    ("kind", "spectrum", "reason"), [("batchnorm", True, "spectrum=false"), ("no bias", False, "no bias")]
+    ("kind", "spectrum", "reason"), [("batchnorm", True, "filter"), ("no bias", False, "no bias")]
 )
-def test_a_correction_that_weights_cannot_hold_is_not_exported(kind, spectrum, reason, tmp_path):
-    adapter = ofu.Online(trained(kind), val=VAL, spectrum=spectrum)
+def test_a_correction_that_weights_cannot_hold_is_not_written_as_weights(kind, spectrum, reason, tmp_path):
+    adapter = ofu.Online(trained(kind), val=VAL, spectrum=spectrum, trial=0)
     run(adapter, spoilt(skewed(160)[0]))
     with pytest.raises(ofu.OfuError, match=f"Cannot export.*{reason}"):
         adapter.export(tmp_path / "adapted.pt")

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from ofu.methods.auto import spectrum
-from ofu.methods.auto.cautious import shrunk_calibration
 from ofu.methods.auto.drift import Window, fit_frame
 from ofu.methods.auto.misfit import Expected
 from ofu.methods.auto.moments import Tally, batch_moments, image_moments, match
+from ofu.methods.auto.source_scores import shrunk_calibration
 
 
 def normal(*shape, seed=0):

@@ -76,12 +76,38 @@ def test_a_stuck_reweighting_is_caught_and_a_resumed_guard_remembers():
 
 
 @pytest.mark.parametrize(("name", "options"), toys.METHODS, ids=toys.METHOD_IDS)
-def test_a_one_class_stream_trips_no_method_and_the_guard_changes_nothing(name, options):
-    x = toys.images(torch.ones(192, dtype=torch.long), seed=7)
-    keywords = {"val": toys.VAL, "train": toys.TRAIN, **options}
+@pytest.mark.filterwarnings("ignore::ofu.OfuWarning")
+def test_on_a_one_class_stream_the_guard_changes_nothing_unless_the_method_does_harm(name, options):
+    y = torch.ones(192, dtype=torch.long)
+    x, keywords = toys.images(y, seed=7), {"val": toys.VAL, "train": toys.TRAIN, **options}
     guarded = ofu.Online(toys.model(), name, guard=True, guard_every=1, **keywords)
-    assert torch.equal(run(guarded, x), run(ofu.Online(toys.model(), name, guard=False, **keywords), x))
-    assert guarded.signals["guard_events"] == 0
+    found, unguarded = run(guarded, x), run(ofu.Online(toys.model(), name, guard=False, **keywords), x)
+    if guarded.signals["guard_events"]:
+        assert accuracy(unguarded, y) < accuracy(run(toys.model(), x), y) - 0.25
+    else:
+        assert torch.equal(found, unguarded)
+
+
+@pytest.mark.parametrize("name", ["bn", "tent"])
+def test_batch_statistics_on_a_stream_of_one_class_are_caught(name):
+    y = torch.full((640,), 2)
+    x = toys.images(y, seed=7)
+    frozen = accuracy(run(toys.model(), x), y)
+    assert accuracy(run(ofu.Online(toys.model(), name), x), y) < frozen - 0.4
+    with pytest.warns(ofu.OfuWarning, match="scatters"):
+        assert accuracy(run(ofu.Online(toys.model(), name, guard=True), x), y) > frozen - 0.08
+
+
+def test_batch_statistics_may_free_a_model_that_a_shift_has_driven_into_one_class():
+    x, y = toys.labelled(640, seed=7)
+    adapter = ofu.Online(toys.model(), "tent", guard=True, guard_every=1)
+    assert run(toys.model(), 0.15 * x + 0.9).argmax(1).unique().numel() == 1
+    assert accuracy(run(adapter, 0.15 * x + 0.9), y) > 0.7 and adapter.signals["guard_events"] == 0
+
+
+def test_a_guard_before_the_method_is_refused_by_name():
+    with pytest.raises(ofu.OfuError, match="put it after Tent"):
+        ofu.Online(toys.model(), [ofu.callbacks.Guard(), ofu.callbacks.Tent()])(VAL[0][:8])
 
 
 @pytest.mark.parametrize("label", range(3))

@@ -1,0 +1,83 @@
+"""Which rows of a batch are evidence about the stream: not junk, and not a scene that has been counted."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ofu.engine.context import Context
+from ofu.inputs import junk, repeats
+
+OUT_OF_RANGE = 10
+"""An input with a value this many times any in the source data would swamp every average."""
+SAME_SCENE = 0.55, 0.85
+"""The bounds of the similarity above which two frames show one scene. Within them, `val` decides."""
+
+
+class Frames(NamedTuple):
+    """A batch's rows, by their positions."""
+
+    fresh: list[int]
+    """New scenes. Only these enter any statistic."""
+    repeats: list[int]
+    junk: list[int]
+    """Blank, static or out of range. The frozen model answers them."""
+    out_of_range: int = 0
+
+
+def rows_of(values: Tensor, rows: list[int]) -> Tensor:
+    """`values[rows]`, at no cost when that is all of them."""
+    return values if len(rows) == len(values) else values[rows]
+
+
+def largest_values(x: Tensor) -> Tensor:
+    return x.float().abs().amax(tuple(range(1, x.ndim)))
+
+
+def study_frames(context: Context) -> dict[str, Any] | None:
+    """What tells junk and repeats from the pictures in `val`; None if its inputs are not images."""
+    kinds, prints = [], []
+    for x, _ in context.batches("val", context.sample("val", 256).sort().values):
+        if not junk.is_image(x):
+            return None
+        # The test is eased here: pictures that are nearly static would pass for it under a little noise.
+        kinds.append(junk.blank_and_static(junk.thumbnails(x, junk.SIDE), 2 * junk.LEAST_CORRELATION))
+        prints.append(repeats.fingerprints(junk.thumbnails(x, repeats.SIDE)))
+    every = torch.cat(prints)
+    similarities = (every @ every.T).fill_diagonal_(0).flatten().sort().values
+    return {
+        "junk": torch.cat(kinds, 1).float().mean(1) < 0.02,
+        "same scene": float(similarities[int(0.999 * len(similarities))].clamp(*SAME_SCENE)),
+    }
+
+
+class FrameSorter:
+    """With no `source` from `study_frames`, it only sets aside the inputs that are out of range."""
+
+    def __init__(self, source: dict[str, Any] | None, largest: Tensor) -> None:
+        self.source, self.limit = source, OUT_OF_RANGE * float(largest)
+
+    def __call__(self, x: Tensor, keyframes: list[Tensor]) -> tuple[Frames, list[Tensor]]:
+        """The batch's rows, and the keyframes after it. That is a list, to be empty or hold one tensor."""
+        bad = out_of_range = largest_values(x) > self.limit
+        grey = None
+        if self.source is not None and junk.is_image(x):
+            grey = x.float().mean(1, keepdim=True)
+            kinds = junk.blank_and_static(junk.thumbnails(grey, junk.SIDE))
+            bad = bad | (kinds & self.source["junk"][:, None]).any(0)
+        flags = bad.tolist()
+        good = [row for row, flag in enumerate(flags) if not flag]
+        frames = Frames(good, [], [row for row, flag in enumerate(flags) if flag])
+        if frames.junk:
+            frames = frames._replace(out_of_range=int(out_of_range.sum()))
+        if self.source is None or grey is None or not good:
+            return frames, keyframes
+        prints = repeats.fingerprints(junk.thumbnails(rows_of(grey, good), repeats.SIDE))
+        known = keyframes[0] if keyframes else prints[:0]
+        again = repeats.find_repeats(prints, known, self.source["same scene"])
+        new = [place for place, repeat in enumerate(again) if not repeat]
+        frames = frames._replace(
+            fresh=[good[place] for place in new],
+            repeats=[row for row, repeat in zip(good, again, strict=True) if repeat],
+        )
+        return frames, [torch.cat([known, rows_of(prints, new)])[-repeats.KEYFRAMES :]]

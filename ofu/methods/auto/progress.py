@@ -1,0 +1,65 @@
+"""The state of prior-matched normalisation. It is immutable, so a prediction can propose the next one."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ofu.methods.auto.corrections import Correction, Corrector, Kind
+from ofu.methods.auto.drift import Window
+from ofu.methods.auto.frames import Frames
+from ofu.methods.auto.neighbours import Rows
+from ofu.methods.auto.trial import Entrant
+from ofu.nn.network import Output
+
+
+class Progress(NamedTuple):
+    seen: Window
+    entrants: list[Entrant]
+    """The correction in use and, during a trial, its rivals."""
+    keyframes: list[Tensor]
+    shape: list[int]
+    """The height and width of the latest images."""
+    distance: float = 0.0
+    """How far the images in `seen` lie from any mix of the source classes."""
+    doubt: float = 0.0
+    """The cumulative sum of a `ConfidenceWatch`."""
+    alarmed: bool = False
+    shifted: bool = False
+    """Whether `distance` or `alarmed` says that the images have shifted."""
+    pause: int = 0
+    """The images still to come before the next trial."""
+    strays: int = 0
+    """The latest inputs in a row that were out of range."""
+
+    @property
+    def in_use(self) -> Correction:
+        return self.entrants[0].correction
+
+    @classmethod
+    def at_start(cls, seen: Window, correction: Correction) -> "Progress":
+        return cls(seen, [Entrant(correction, [])], [], [])
+
+    @classmethod
+    def from_saved(cls, state: dict[str, Any]) -> "Progress":
+        entrants = [Entrant.from_saved(entrant) for entrant in state["entrants"]]
+        return cls(**state)._replace(seen=Window(*state["seen"]), entrants=entrants)
+
+    @classmethod
+    def from_format_1(cls, state: dict[str, Any], fullest: Kind, corrector: Corrector) -> "Progress":
+        """That format held the fullest correction alone. It stays in use, and faces a trial at once."""
+        correction = corrector.begin(Kind.NONE, state["forecast"])
+        if state["size"]:
+            correction = Correction(int(fullest), *(state[name] for name in Correction._fields[1:]))
+        progress = cls.at_start(Window(*state["seen"]), correction)
+        return progress._replace(distance=state["shift"], shifted=state["size"] > 0)
+
+
+class Outcome(NamedTuple):
+    """The record of a batch, for the update and for the reweighting."""
+
+    after: Progress
+    frames: Frames
+    restart: list[Rows] | None = None
+    """If earlier features are no longer comparable: all those that are, this batch's included."""
+    fresh_output: Output | None = None
+    """Under `predict_first`, the fresh rows as the update saw them."""

@@ -1,0 +1,94 @@
+"""A linear head fitted to the stream's own clusters, from a bounded memory of features and no labels."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ofu.inputs.source import Embedded
+from ofu.maths.calibration import Calibration
+from ofu.methods.auto import neighbours
+from ofu.methods.auto.neighbours import Rows
+
+SPREAD, ROUNDS = 0.85, 8
+"""Label propagation: the share of an image's label that comes from its neighbours, and the iterations."""
+SHRINKAGE = 3.0
+"""The multiple of the features' mean variance that is added to their covariance."""
+IMAGES_A_CLASS = 3
+"""The memory says nothing of the clusters until it holds this many images for each class."""
+
+
+class StreamHead(NamedTuple):
+    """It turns calibrated scores s and features f into (1 − weight) s + matrix f + offset."""
+
+    weight: float
+    matrix: Tensor
+    offset: Tensor
+    bias_share: float
+    """The share of a lasting skew in its predictions that is put down to bias, and not to label shift."""
+
+    def __call__(self, features: Tensor, scores: Tensor) -> Tensor:
+        return (
+            torch.addmm(self.offset, neighbours.folded(features), self.matrix.T) + (1 - self.weight) * scores
+        )
+
+
+def source_unsureness(val: Embedded, calibration: Calibration) -> list[float]:
+    """The `unsureness` of these source images, which a stream's is measured against."""
+    if len(val.labels) < 2:
+        return [1.0, 1.0]
+    graph = neighbours.nearest(neighbours.folded(val.features))
+    return neighbours.unsureness(calibration(val.logits), graph).tolist()
+
+
+def propagate(probabilities: Tensor, graph: Tensor) -> Tensor:
+    """Label propagation (Zhou et al., https://papers.nips.cc/paper/2506), and then nearly hard labels."""
+    spread = probabilities
+    for _ in range(ROUNDS):
+        spread = probabilities.lerp(neighbours.neighbours_mean(spread, graph), SPREAD)
+    return (3 * spread.clamp_min(1e-12).log()).softmax(1)
+
+
+def discriminant(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The matrix and offset of linear discriminant analysis on soft labels: log p(f | k), up to a constant.
+
+    Each class gets one extra example at the overall mean, so that a class with no others scores 0.
+    """
+    centre = features.mean(0)
+    centred, counts = features - centre, labels.sum(0) + 1
+    means = labels.T @ centred / counts[:, None]
+    total = centred.T @ centred / len(centred)
+    within = total - (means.T * counts / len(centred)) @ means
+    within.diagonal().add_(SHRINKAGE * total.diagonal().mean() + 1e-30)
+    matrix = torch.cholesky_solve(means.T, torch.linalg.cholesky_ex(within).L).T
+    return matrix, -((centre + means / 2) * matrix).sum(1)
+
+
+def fit_head(
+    rows: Rows, calibration: Calibration, prior: Tensor, at_source: list[float], skew: float
+) -> StreamHead | None:
+    """The head for these images, or None if the network's own does as well on them.
+
+    The labels always start from the network's own predictions, so one fit cannot feed the next. The weight
+    grows with the memory, and with how much less sure the network is here than `at_source`. It falls
+    when few classes are predicted, since the clusters then say little about the others.
+
+    `skew` is the total variation from `prior` that remains once a correction has removed most of the shift's
+    bias, or 0 without one. The more it exceeds the network's doubt, the less of it can be bias.
+    """
+    features, scores = rows.features.float(), calibration(rows.logits.float())
+    if (spare := len(scores) - IMAGES_A_CLASS * len(prior)) <= 0:
+        return None
+    graph = neighbours.nearest(features)
+    doubts = neighbours.unsureness(scores, graph).tolist()
+    usual = max(at_source[0] / (doubts[0] + 1e-9), sum(at_source) / (sum(doubts) + 1e-9))
+    need = (1 - 0.7 * usual) * min(1, float(neighbours.variety(scores.softmax(1))) / 0.9)
+    if not need > 0:
+        return None
+    weight, suspicion = need * spare / (len(scores) + 32), min(1, max(doubts) / (skew + 1e-9)) ** 4
+    offsets = (1 + suspicion) / 2 * neighbours.debias(scores, prior)
+    matrix, offset = discriminant(features, propagate((scores + offsets).softmax(1), graph))
+    offset = weight * (offset + prior.log() + (1 - weight) * offsets)
+    if not (matrix.sum() + offset.sum()).isfinite():
+        return None
+    return StreamHead(weight, weight * matrix, offset, 0.8 * need * suspicion * min(1, 2 * max(doubts)))

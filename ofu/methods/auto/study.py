@@ -1,0 +1,33 @@
+"""The one pass over `val` that gives prior-matched normalisation its source statistics."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ofu.engine.context import Context
+from ofu.methods.auto.image_watch import InputStudy
+from ofu.methods.auto.layer_match import LayerStudy
+from ofu.nn.network import Output
+
+
+def study(context: Context, use_layers: bool) -> dict[str, Any]:
+    """Statistics by class of the inputs and, with `use_layers`, of the network's layers."""
+    batches = [x for x, _ in context.batches("val", context.sample("val", 128).sort().values)]
+    sample = torch.cat([x for x in batches if x.shape[1:] == batches[0].shape[1:]])
+    inputs = InputStudy(sample, context.classes)
+    with ExitStack() as undo:
+        # An odd number of rows, which no other axis of an activation is likely to have.
+        layers = LayerStudy(context, sample[:: max(1, len(sample) // 13)][:13], undo) if use_layers else None
+
+        def run(x: Tensor, labels: Tensor) -> Output:
+            labels = labels.clamp(0, context.classes - 1)  # `held_out` names such a fault after the pass.
+            inputs.add(x, labels)
+            return layers.add(x, labels) if layers else context.run(x)
+
+        counts = context.held_out("val", run).labels.bincount(minlength=context.classes).float()
+        if not inputs.pieces:  # Another adapter has had the pass made already.
+            for x, labels in context.batches("val"):
+                run(x, labels)
+    return {"counts": counts, "inputs": inputs.result(), "layers": layers.result() if layers else None}
