@@ -95,3 +95,15 @@ def test_a_black_box_works_where_its_logits_are():
     logits = feed(adapter, map(box, on_gpu()))
     assert logits.is_cuda
     assert gap(logits, expected("flhftl")) < allowed("flhftl")
+
+
+def test_auto_starts_and_corrects_under_deterministic_algorithms(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    x, y = toys.labelled(320, seed=3)
+    torch.use_deterministic_algorithms(True)
+    try:
+        adapter = ofu.Online(toys.model(), val=toys.VAL, device="cuda")
+        logits = feed(adapter, on_gpu((0.15 * x + 0.9).split(16)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert adapter.signals["correction"] and (logits.cpu().argmax(1) == y).float().mean() > 0.6

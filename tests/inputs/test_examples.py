@@ -123,7 +123,7 @@ def test_val_of_several_sizes_calibrates_as_its_logits_do():
     assert_close(feed(online("flhftl", model, val=SIZED)), feed(box, map(model, BATCHES)), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("case", ["atlas", "eata", "flhftl-rotation"])
+@pytest.mark.parametrize("case", ["atlas", "auto", "eata", "flhftl-rotation"])
 def test_val_of_several_sizes_serves_every_family(case):
     logits = feed(online(case, any_size(), val=SIZED, train=None))
     assert (logits.argmax(1) == expected(case).argmax(1)).float().mean() > 0.7

@@ -153,6 +153,7 @@ class PriorMatchedNorm(Adapter):
         else:
             outcome, done = self._learn_from(now, frames, x, proceed)
         records.put(outcome)
+        records.put(frames)
         return self._assemble(outcome, x, done, proceed)
 
     def removes_bias_at(self, now: Progress) -> bool:

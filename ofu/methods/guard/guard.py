@@ -14,6 +14,7 @@ from ofu.engine.records import FailedBatch, current_records
 from ofu.engine.step import Step
 from ofu.engine.weights import tensors_of
 from ofu.errors import OfuError, OfuWarning, check_number
+from ofu.methods.auto.frames import Frames
 from ofu.methods.guard.audit import flatness, overruling, scattering, unlearning
 from ofu.nn.network import Forward, Network, Output, copy_of
 
@@ -102,6 +103,9 @@ class Guard(Adapter):
         return self._frozen_logits(step)
 
     def refit(self, step: Step) -> None:
+        frames = step.records.get(Frames)
+        if frames is not None and not frames.fresh:
+            return
         if self.wait > 0:
             self.wait -= len(step.raw)
             return
@@ -112,7 +116,9 @@ class Guard(Adapter):
             with _borrowing(self.context.network.model, self.context.shared.model):
                 reference = inner.proceed(step.inputs).logits
         final = withheld.logits if withheld else step.logits
-        self.rows.append(torch.stack([reference, step.raw.detach(), final, frozen]))
+        rows = torch.stack([reference, step.raw.detach(), final, frozen])
+        # A run of a few scenes, each repeated, would make one changed prediction look like many.
+        self.rows.append(rows if frames is None else rows[:, frames.fresh])
         if (size := sum(rows.shape[1] for rows in self.rows)) >= self.RUN:
             self._audit(size)
 
