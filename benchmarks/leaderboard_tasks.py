@@ -56,7 +56,7 @@ def shared() -> Path:
 
 
 @functools.cache
-def _real_tasks() -> ModuleType:
+def real_tasks() -> ModuleType:
     """The reader that comes with the real tasks."""
     spec = importlib.util.spec_from_file_location("real_tasks", shared() / "real/tasks.py")
     module = importlib.util.module_from_spec(spec)
@@ -65,13 +65,13 @@ def _real_tasks() -> ModuleType:
 
 
 def real(name: str) -> Task:
-    task = _real_tasks().Task(name)
+    task = real_tasks().Task(name)
     return Task(task.model(), task.val(), dict(task.streams()))
 
 
 def footage(name: str) -> Task:
     """100 images, each held for 30 frames with noise and sway; and the same with a fifth of them junk."""
-    tasks = _real_tasks()
+    tasks = real_tasks()
     task = tasks.Task(name)
     pixels, labels = task.pixels(FOOTAGE[name])
     frames = tasks.footage((pixels[:100], labels[:100]), frames=30, sway=1)
