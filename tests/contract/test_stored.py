@@ -43,6 +43,7 @@ def test_a_run_folder(expected, name):
     assert summary(name)["samples"] == len(expected[name])
 
 
+@pytest.mark.slow
 def test_the_state_of_every_method(expected):
     model, source = toys.network().eval(), {part: tuple(expected[part]) for part in ("val", "train")}
     model.load_state_dict(expected["toy"])

@@ -34,6 +34,7 @@ def fleet_of(case, **more):
     return ofu.Fleet(toys.model(), **keywords(case, **more))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_active", [None, 1])
 @pytest.mark.parametrize("case", KINDS)
 def test_a_stream_equals_an_online_with_others_interleaved_and_after_loading(case, max_active, tmp_path):
@@ -89,6 +90,7 @@ def test_an_adapter_that_trains_weights_it_did_not_declare_harms_no_other_stream
     assert harness.same_weights(fleet["a"].model, toys.model())
 
 
+@pytest.mark.slow
 def test_names_are_data(tmp_path):
     fleet = fleet_of("fth", max_active=2, idle_folder=tmp_path / "deep/idle")
     for index, name in enumerate(ODD_NAMES):

@@ -264,6 +264,7 @@ def test_a_host_that_imports_pytorch_lightning(case, tmp_path):
     assert torch.equal(torch.cat([*before, after]), expected(case))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["flhftl", "tent"])
 def test_a_compiled_host_or_network(case):
     def backend(graph, _):

@@ -242,6 +242,7 @@ def test_classes_that_cannot_be_told_apart_are_named(method):
     assert adapter.prior[2:].sum() > (0.4 if method == "rogd" else 0.55)  # ROGD sees no error to lower.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("told", [True, False], ids=["source_prior given", "source_prior unknown"])
 @pytest.mark.parametrize("method", [*OF_LOGITS, "uogd", "atlas"])
 def test_the_training_marginal_is_not_applied_twice(method, told):

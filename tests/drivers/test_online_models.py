@@ -70,6 +70,7 @@ def test_any_normalisation_with_two_classes(case, norm, caplog, monkeypatch):
         assert " updates " in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [name for name in toys.NAMES if name != "self_training"])
 def test_a_thousand_classes(case):
     assert adapts_or_advises(case, "BatchNorm", 1000)
@@ -200,6 +201,7 @@ def test_a_vision_transformer_with_only_layer_norm(method):
     assert moved == {name for name in before if "norm" in name and method == "tent"}
 
 
+@pytest.mark.slow
 def test_the_callbacks_need_neither_hydra_nor_wandb():
     code = """
 import sys

@@ -20,6 +20,7 @@ from ofu.seeding import seeded
 every_case = pytest.mark.parametrize("case", harness.CASES)
 
 
+@pytest.mark.slow
 @every_case
 def test_37_steps_then_a_resumed_adapter_then_a_reset(case, tmp_path):
     stream, whole = toys.stream(45, size=3), fresh(case)
@@ -107,6 +108,7 @@ def endless():
     return itertools.cycle(toys.stream(7, size=16))
 
 
+@pytest.mark.slow
 @every_case
 def test_memory_is_flat(case):
     """At equal phases of the methods' own periods, of three batches and of 64 images."""
@@ -121,6 +123,7 @@ def test_memory_is_flat(case):
     assert late_objects <= early_objects + 10
 
 
+@pytest.mark.slow
 def test_a_host_reads_an_iterable_with_no_length_in_flat_memory():
     class Feed(IterableDataset):
         def __iter__(self):

@@ -49,6 +49,7 @@ BINARY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", BINARY)
 @pytest.mark.parametrize("method", ["flhftl", "auto"])
 def test_one_logit_is_two_classes_in_online_and_one_logit_in_a_host_and_an_export(form, method):
@@ -96,6 +97,7 @@ def masked_afterwards():
     return Then(toys.model(), lambda z: z.masked_fill(torch.arange(3) == 2, -torch.inf))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [masked_in_the_bias, masked_afterwards])
 @pytest.mark.parametrize("method", ["source", "flhftl", "tracker", "uogd", "rogd", "tent"])
 @pytest.mark.filterwarnings("error::ofu.OfuWarning")

@@ -217,6 +217,7 @@ def test_a_real_sweep(toy_ckpt, tmp_path):
     assert fog.get("width") == contrast.get("width")
 
 
+@pytest.mark.slow
 def test_an_operators_page_from_a_real_run_with_hostile_names(tmp_path):
     classes = ["<script>", "=1+1", 'a&b "c"']
     data = programs.write_folder(tmp_path / "data", 90, classes=classes)

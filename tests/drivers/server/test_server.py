@@ -47,6 +47,7 @@ def until(condition):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_a_stream_answers_as_an_adapter_of_its_own_would_with_others_interleaved(tmp_path):
     adapter = ofu.Online(toys.model(), val=toys.VAL, classes=CLASSES)
     with in_process(tmp_path) as client:

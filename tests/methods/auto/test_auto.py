@@ -72,6 +72,7 @@ def test_a_bad_option_is_named(option):
         ofu.Online(toys.model(), val=VAL, **option)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "size"), [*((kind, 16) for kind in KINDS), ("batchnorm", 1)])
 def test_auto_wins_back_much_of_what_a_corruption_costs(kind, size):
     model, scores = trained(kind), []

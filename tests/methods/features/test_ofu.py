@@ -146,6 +146,7 @@ def test_the_fast_refit_restores_the_source_logits():
     assert gaps["fth"] < 0.2 * gaps["source"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ssl", OBJECTIVES)
 @pytest.mark.parametrize("method", ["fth", "ftfwh", "rogd", "uogd", "atlas", "flhftl"])
 def test_every_combination_adapts(method, ssl):

@@ -39,6 +39,7 @@ class Stuck(Adapter):
         return step.logits + torch.tensor([0, 0, 100.0])
 
 
+@pytest.mark.slow
 def test_reckless_tent_collapses_unless_guarded(caplog):
     x, y = toys.labelled(4800, seed=3, prior=(1.0, 1.0, 1.0))
     frozen = accuracy(run(toys.model(), x), y)

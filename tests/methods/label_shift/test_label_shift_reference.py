@@ -28,6 +28,7 @@ def stream(data, shift, method, **options):
     return torch.stack(marginals), 100 * float(torch.cat(wrong).double().mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shift", REFERENCE_ERRORS)
 @pytest.mark.parametrize("method", ["fth", "ftfwh"])
 def test_marginals_match(data, shift, method):
@@ -35,6 +36,7 @@ def test_marginals_match(data, shift, method):
     torch.testing.assert_close(marginals, data[f"{shift}_{method}"].float(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shift", REFERENCE_ERRORS)
 def test_defaults_are_as_good_as_the_reference(data, shift):
     _, frozen = stream(data, shift, "source")

@@ -123,6 +123,7 @@ def benchmark():
     return runpy.run_path(str(programs.ROOT / "benchmarks/open_world_reference.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ods", ["so", "do"])
 @pytest.mark.parametrize("run", ["tent", "tent+loss", "note", "note+loss", "cotta", "cotta+loss"])
 def test_the_benchmark_s_single_pass_scores_what_the_options_give(run, ods, benchmark):
