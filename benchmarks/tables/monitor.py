@@ -62,7 +62,8 @@ def intervals() -> Table:
 def teaching() -> Table:
     table, removed = [], []
     for task in REAL:
-        rows = _streams("labels", (task,))
+        if not (rows := _streams("labels", (task,))):
+            continue
         errors = [fmean(row[way] for row in rows) for way in ("none", "review", "random", "wrong")]
         errors.append(min(fmean(row[way] for row in rows) for way in rows[0] if way.startswith("refit")))
         removed.append([100 * (1 - error / errors[0]) for error in errors[1:]])

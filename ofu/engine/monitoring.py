@@ -55,18 +55,19 @@ def served(prediction: Prediction) -> Served:
     """A prediction as the monitor takes it, with a row for every input in each tensor."""
     step, rows, inputs = prediction.step, prediction.rows, prediction.inputs
     assert inputs is not None
-    features, proposed = None, prediction.logits
+    features, raw, proposed = None, prediction.raw, prediction.logits
     if step is not None:
-        features, proposed = step.features.detach(), step.logits
+        features, raw, proposed = step.features.detach(), step.raw.detach(), step.logits
         if rows is not None:
-            features, proposed = spread(features, rows), spread(proposed, rows)
+            features, raw, proposed = (spread(part, rows) for part in (features, raw, proposed))
     return Served(
         inputs,
         features,
-        prediction.raw,
+        raw,
         proposed,
         prediction.logits,
         prediction.frozen,
         prediction.space,
         prediction.frozen_features,
+        len(inputs) - (0 if step is None else len(step.logits)),
     )

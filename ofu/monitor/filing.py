@@ -83,7 +83,11 @@ def unfamiliar_in_last(
 def filed(batch: Waiting, verdicts: Rows, temperatures: Temperatures, signs: Tensor | None) -> Rows:
     """The history's columns, on the CPU. They do not depend on which batches were merged."""
     rows = {name: part.cpu() for name, part in (batch.rows | verdicts).items() if name != "thumbnails"}
-    logits, proposed = (_finite(rows.get(name, rows["logits"])) for name in ("logits", "proposed"))
+    # A masked row has no answer, though the method saw a good row in its place and proposed one.
+    masked, proposed = rows["logits"][:, :1].isnan(), _finite(rows.get("proposed", rows["logits"]))
+    logits = torch.where(
+        masked, proposed * (temperatures.logits / temperatures.proposed), _finite(rows["logits"])
+    )
     prediction, (confidence, second) = logits.argmax(1), logits.softmax(1).topk(2, 1).values.unbind(1)
     taught = logits / temperatures.logits
     believed = taught.softmax(1)
@@ -92,7 +96,8 @@ def filed(batch: Waiting, verdicts: Rows, temperatures: Temperatures, signs: Ten
     best = believed.amax(1)
     frozen = rows["frozen"].argmax(1) if "frozen" in rows else torch.full_like(prediction, NONE)
     columns = {
-        "scored": ~rows["junk"],
+        "scored": ~rows["junk"] & ~masked[:, 0],
+        "stood_in": ~rows["junk"] & masked[:, 0],
         "unfamiliar": rows["unfamiliar"],
         "prediction": prediction.short(),
         "confidence": confidence,

@@ -35,7 +35,6 @@ class History:
         self.first = 0
         """Nothing is known of the images before this one."""
         self.reviews = self.reviewed_to = 0
-        self._scored: Tensor | None = None
 
     @property
     def end(self) -> int:
@@ -59,17 +58,14 @@ class History:
         self.ledger.append(count, {name: rows[name] for name in rows if name not in RECENT_ONLY} | blank)
         self.recent.append(count, {name: rows[name] for name in rows if name in RECENT_ONLY})
         self.recent_ids.extend(ids)
-        self._scored = None
 
-    def scored(self) -> Tensor:
-        """The positions of the remembered images that are not junk."""
-        if self._scored is None:
-            self._scored = self.ledger.where("scored")
-        return self._scored
+    def scored(self, stand_ins: bool = False) -> Tensor:
+        """The positions of the remembered images that are not junk, and with `stand_ins` of masked ones."""
+        return self.ledger.where("scored", "stood_in") if stand_ins else self.ledger.where("scored")
 
-    def with_features(self, space: int | None = None) -> Tensor:
-        """The positions of the recent images that are not junk, and are of this feature space."""
-        positions = self.scored()[-RECENT:]
+    def with_features(self, space: int | None = None, stand_ins: bool = False) -> Tensor:
+        """Those of `scored` that are recent, and are of this feature space."""
+        positions = self.scored(stand_ins)[-RECENT:]
         positions = positions[positions >= self.recent.start]
         if space is None or not len(positions):
             return positions
@@ -191,7 +187,7 @@ class History:
     def load_state(self, state: dict[str, Any]) -> None:
         for name in ("ledger", "keys", "recent", "queue"):
             getattr(self, name).load_state(state[name])
-        self.recent_ids, self._scored = deque(state["ids"], RECENT), None
+        self.recent_ids = deque(state["ids"], RECENT)
         self.counted, self.first, self.reviews, self.reviewed_to = state["counts"]
         if (held := len(state["ledger"]["columns"].get("label", ()))) < self.ledger.capacity:
             self.first = max(self.first, self.end - held)

@@ -22,6 +22,7 @@ DRIFT = 0.3
 """How far the shift is expected to move, from older labels to the window."""
 HEDGE = 0.3
 OLDER_LABELS = 500
+"""Labels from before the window are used until there are this many in all."""
 LEVELS = torch.linspace(-6, 6, 49)
 """Images are grouped by their log-odds, so that the work does not grow with their number."""
 LOG_RIGHT, LOG_WRONG = (F.logsigmoid(sign * (LEVELS + SHIFTS[:, None])) for sign in (1, -1))
@@ -56,8 +57,9 @@ def accuracy(window: Rows, older: Rows, uncertainty: float) -> Estimate:
     counts = _grouped(window["chance"][~labelled], torch.ones(()))
     expected = RIGHT @ counts
     noise = float(belief @ ((RIGHT * (1 - RIGHT)) @ counts)) * repetition(window["chance"])
-    value = float(belief @ expected)
-    low, high = (interpolate(share, belief.cumsum(0) - belief / 2, expected) for share in (0.05, 0.95))
+    # The median, since a mean over a wide belief would lean towards one half.
+    below_shift = belief.cumsum(0) - belief / 2
+    low, value, high = (interpolate(share, below_shift, expected) for share in (0.05, 0.5, 0.95))
     # The doubt about the shift, and the luck of the unlabelled images, add in squares.
     below, above = (((end - value) ** 2 + Z90**2 * noise) ** 0.5 for end in (low, high))
     ends = value, max(0, value - below), min(int((~labelled).sum()), value + above)

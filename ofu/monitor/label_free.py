@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ofu.monitor.interval import interpolate
+from ofu.monitor.interval import interpolate, repetition
 from ofu.monitor.memory import Rows, directions, tail, unpack
 from ofu.monitor.records import Served
 from ofu.monitor.reference import Reference
@@ -31,7 +31,7 @@ SCALES = torch.linspace(-2.2, 0.8, 16).exp()
 
 def shifted(likeness: Tensor) -> float:
     """From 0 for images that may well be the source's, to 1 for images that are clearly not."""
-    noise = float(likeness.std(correction=0)) / len(likeness) ** 0.5
+    noise = float(likeness.std(correction=0)) * (repetition(likeness) / len(likeness)) ** 0.5
     return min(1, max(0, (FAMILIAR - noise - float(likeness.mean())) / (FAMILIAR - SHIFTED)))
 
 

@@ -1,5 +1,6 @@
 """A stream's bounded memory of its past images. It lives on the CPU."""
 
+import functools
 from typing import Any
 
 import torch
@@ -74,9 +75,11 @@ class Ring:
             values[: self.end] if self.end <= self.capacity else values.roll(-(self.end % self.capacity), 0)
         )
 
-    def where(self, name: str) -> Tensor:
-        """The positions at which a column is true, in order."""
-        return self.column(name).nonzero()[:, 0] + self.start if self.columns else torch.arange(0)
+    def where(self, *names: str) -> Tensor:
+        """The positions at which any of these columns is true, in order."""
+        if not self.columns:
+            return torch.arange(0)
+        return functools.reduce(torch.logical_or, map(self.column, names)).nonzero()[:, 0] + self.start
 
     def state(self) -> dict[str, Any]:
         return {"end": self.end, "columns": self.columns}

@@ -39,6 +39,8 @@ SIGNALS = (
 VERSION = 1
 BLOCK = 128
 """The stream is assessed after the batch that completes this many images, and more often at its start."""
+LEAST_TO_CALIBRATE = 100
+"""Fewer images than this give too noisy an estimate to scale the logits by."""
 FROZEN_EVERY = 36
 """The frozen model is asked about one batch in this many."""
 DEVICE_IMAGES = 4096
@@ -46,16 +48,8 @@ DEVICE_IMAGES = 4096
 CPU = torch.device("cpu")
 SAVED = (
     *("seen", "steps", "assessed", "frozen_step", "space", "width", "alerts_raised", "counts"),
-    *(
-        "scale",
-        "overconfidence",
-        "uncertainty",
-        "taught",
-        "taught_space",
-        "taught_at",
-        "untaught",
-        "mix_error",
-    ),
+    *("scale", "overconfidence", "uncertainty"),
+    *("taught", "taught_space", "taught_at", "untaught", "mix_error"),
 )
 
 
@@ -103,12 +97,20 @@ class Monitor:
         self.may_wait = device.type == "cpu"
         """Whether reading a value in the middle of a step is free."""
         self.last: Last | None = None
-        self.seen = self.steps = self.assessed = self.space = self.width = self.alerts_raised = 0
-        self.frozen_step = -1
+        self.seen = self.steps = self.alerts_raised = 0
         self.counts = dict.fromkeys(OUTCOMES, 0)
+        self.removed = self.assessed = 0
+        """The number of images at the end of the last block, plus the rows removed since."""
+        self.frozen_step = -1
+        """The last batch that came with the frozen model's logits."""
+        self.space = self.width = 0
+        """The space and the number of the latest features that were filed."""
         self.scale, self.overconfidence, self.uncertainty = 1.0, 0.0, 0.6 if reference else 2.0
         self.taught: Rows = {}
-        self.taught_space = self.taught_at = self.untaught = 0
+        self.taught_space = self.taught_at = 0
+        """The feature space and the position in the stream that `taught` holds for."""
+        self.untaught = 0
+        """The number of labels that have come since."""
         self.mix_error: Tensor | None = None
         self._alerts: deque[Alert] = deque(maxlen=100)
         self._inspector = Inspector.new(device)
@@ -144,7 +146,11 @@ class Monitor:
         weight = 0 if served.frozen is None else min(self.steps - self.frozen_step, 1000)
         self.frozen_step = self.steps if weight else self.frozen_step
         self.seen += count
-        ends_block = self.seen - self.assessed >= min(BLOCK, max(16, self.assessed // 2))
+        self.assessed += (
+            served.removed
+        )  # A row that the method never saw does not bring the block's end nearer.
+        self.removed += served.removed
+        ends_block = self.seen - self.assessed >= min(BLOCK, max(16, (self.assessed - self.removed) // 2))
         self.assessed = self.seen if ends_block else self.assessed
         rows = filing.set_aside(served, self.reference)
         self._waiting.append(Waiting(ids, rows, served.space, weight, self.steps, ends_block))
@@ -183,15 +189,15 @@ class Monitor:
     def _assess(self) -> None:
         """Bring the estimate, the calibration and what was taught up to date with the latest images."""
         history = self.history
-        if self.reference is not None and len(latest := history.scored()[-LATEST:]):
+        if self.reference is not None and len(latest := history.scored(stand_ins=True)[-LATEST:]):
             rows = history.ledger.read(latest, "likeness", "own_confidence", "odds", "taught_gain")
-            positions = history.with_features(self.space)
+            positions = history.with_features(self.space, stand_ins=True)
             recent = partial(history.recent.read, positions, "features", "size", "own")
             self.overconfidence = label_free.overconfidence(
                 rows, self.classes, recent if self.calibrates else None
             )
             history.ledger.write(latest, {"chance": readings.chances(rows, self.overconfidence)})
-            window = history.ledger.read(history.scored()[-WINDOW:], "likeness")
+            window = history.ledger.read(history.scored(stand_ins=True)[-WINDOW:], "likeness")
             self.uncertainty = label_free.uncertainty(window["likeness"], self.reference)
         if self.untaught or (self.counts["accepted"] and self.taught_space != self.space):
             self._teach()
@@ -204,8 +210,10 @@ class Monitor:
     def _calibrate(self) -> None:
         """Choose the scale at which the latest images' confidence would have been their accuracy."""
         self.scale, self._corrections = 1.0, {}
-        positions = self.history.with_features()[-2 * LATEST :]
-        if not (self.calibrates and len(positions) and (self.overconfidence or self.taught)):
+        positions = self.history.with_features(stand_ins=True)[-2 * LATEST :]
+        if not (
+            self.calibrates and len(positions) >= LEAST_TO_CALIBRATE and (self.overconfidence or self.taught)
+        ):
             return
         wanted = readings.latest_accuracy(self.history, len(positions), self._labelled_accuracy()).value
         top = self.history.recent.read(positions, "taught_top")["taught_top"]
@@ -338,6 +346,7 @@ class Monitor:
         self._settle()
         state = {name: getattr(self, name) for name in SAVED} | {
             "version": VERSION,
+            "removed": self.removed,
             "history": self.history.state(),
             "watch": asdict(self.watch),
             "alerts": list(self._alerts),
@@ -351,6 +360,7 @@ class Monitor:
         state = copied(state, CPU)
         for name in SAVED:
             setattr(self, name, state[name])
+        self.removed = state.get("removed", 0)
         self.history.load_state(state["history"])
         self.watch = Watch(**state["watch"])
         self._alerts = deque((Alert(*alert) for alert in state["alerts"]), self._alerts.maxlen)

@@ -51,7 +51,7 @@ def accuracy(history: History, uncertainty: float, needs_labels: bool) -> Estima
 
 def latest_accuracy(history: History, count: int, whole: Estimate | None) -> Reading:
     """Over the last `count` images. With `whole`, it includes what labels have shown over the window."""
-    chance = history.ledger.read(history.scored()[-WINDOW:], "chance")["chance"]
+    chance = history.ledger.read(history.scored(stand_ins=True)[-WINDOW:], "chance")["chance"]
     latest = chance[-count:]
     noise = float(latest.std(correction=0)) * (interval.repetition(latest) / len(latest)) ** 0.5
     value = float(latest.mean()) + (0 if whole is None else whole.value - float(chance.mean()))

@@ -18,7 +18,7 @@ class Served(NamedTuple):
     raw: Tensor
     """(B, K): the network's own logits."""
     proposed: Tensor
-    """(B, K): the method's logits, before `Monitor.refine`."""
+    """(B, K): the method's logits, before `Monitor.refine`. For a masked row, those of its stand-in."""
     logits: Tensor
     """(B, K): what the caller got, with NaN in the rows that were set aside."""
     frozen: Tensor | None = None
@@ -27,6 +27,8 @@ class Served(NamedTuple):
     """Features can be compared only with others of the same space."""
     frozen_features: Tensor | None = None
     """(B, D): the frozen model's features, if `frozen` comes from a pass of its own."""
+    removed: int = 0
+    """How many rows were taken out before the method saw the batch."""
 
 
 class Last:

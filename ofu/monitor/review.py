@@ -14,6 +14,7 @@ EXAMPLES = 400
 EVEN_SHARE = 0.2
 """This share of each draw is spread evenly. Labels say nothing about images that could not be chosen."""
 STRANGENESS = 0.2
+"""The doubt about an image that is like no class, where that about a tie between two classes is 1."""
 POOL = 256
 """A review chooses among the images since the last one, and at least this many."""
 

@@ -16,6 +16,7 @@ from ofu.monitor.memory import Rows, directions, fold, lengthen, pack, unpack
 AMPLITUDE = 12.0
 """The prior variance of the residual at an image, in squared logits."""
 SHARPNESS = 3.5
+"""How fast similarity falls with the cosine between two images' features."""
 MIX_AMPLITUDE = 12.0
 """The prior variance of the error in the log of a class mix that keeps changing."""
 MIX_SPAN = 100

@@ -31,7 +31,8 @@ class Inspector(NamedTuple):
 
     def __call__(self, rows: Rows, reference: Reference | None) -> tuple[Rows, "Inspector"]:
         """The columns `junk`, `likeness` and `unfamiliar` for some images, and the inspector after them."""
-        junk, surplus = rows["logits"][:, 0].isnan(), self.surplus
+        unanswered, surplus = rows["logits"][:, 0].isnan(), self.surplus
+        junk = rows.get("proposed", rows["logits"])[:, 0].isnan()
         if "thumbnails" in rows:
             blank, static = kinds = blank_and_static(rows["thumbnails"])
             if reference is None:
@@ -42,7 +43,7 @@ class Inspector(NamedTuple):
         if reference is None or "features" not in rows:
             columns = {
                 "junk": junk,
-                "unfamiliar": junk,
+                "unfamiliar": junk | unanswered,
                 "likeness": torch.ones(len(junk), device=junk.device),
             }
             return columns, Inspector(self.likenesses, surplus)
@@ -52,5 +53,5 @@ class Inspector(NamedTuple):
         # threshold falls with the square of the stream's lower quartile.
         quartile = latest.unfold(0, CONTEXT, 1).topk(CONTEXT // 4, 1, largest=False).values[:, -1]
         odd = likeness < reference.rare * (quartile / reference.quartile).clamp_max(1).square()
-        columns = {"junk": junk, "unfamiliar": junk | odd, "likeness": likeness}
+        columns = {"junk": junk, "unfamiliar": junk | unanswered | odd, "likeness": likeness}
         return columns, Inspector(latest[1 - CONTEXT :].clone(), surplus)
