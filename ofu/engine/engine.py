@@ -135,7 +135,8 @@ class Engine:
             tensors[name] for adapter in self.adapters for name in adapter.changed_weights(self.model)
         )
         self.context = Context(self.shared, weights, self.adapters, self.precision, self.pool)
-        if any("val" in adapter.needs for adapter in self.adapters):
+        # A resumed stream has its statistics, and must not open val: it may be gone.
+        if not self.source.kept and any("val" in adapter.needs for adapter in self.adapters):
             self.context.check_val_size()
         self._start_adapters()
         self.input_form, self.started = self.input_form or self.shared.input_form, True

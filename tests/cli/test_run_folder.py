@@ -8,11 +8,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from hydra._internal.core_plugins.basic_launcher import BasicLauncher
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
 
 import toys
 from ofu.cli.lock import FolderInUse, locked
@@ -140,19 +141,23 @@ def test_slurms_own_checkpoint_is_never_loaded(adapt, train, tmp_path, monkeypat
 @pytest.mark.slow
 def test_a_job_that_submitit_requeues_goes_on(adapt, tmp_path, monkeypatch):
     """The launcher here does as submitit's does: on SIGUSR2 it exits, and a job with no result runs again."""
-    launch, steps = BasicLauncher.launch, []
+    instantiate, steps = Plugins.instantiate_launcher, []
 
     def requeue(number, frame):
         raise SystemExit(-1)
 
-    def cluster(self, jobs, initial_job_idx):
-        self.task_function.parent = -1  # As in another process.
-        with pytest.raises(SystemExit):
-            launch(self, jobs, initial_job_idx)
-        return launch(self, jobs, initial_job_idx)
+    def cluster(plugins, context, worker, config):
+        launcher, worker.parent = instantiate(plugins, context, worker, config), -1  # As in another process.
+
+        def launch(jobs, initial_job_idx):
+            with pytest.raises(SystemExit):
+                launcher.launch(jobs, initial_job_idx)
+            return launcher.launch(jobs, initial_job_idx)
+
+        return SimpleNamespace(launch=launch)
 
     monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
-    monkeypatch.setattr(BasicLauncher, "launch", cluster)
+    monkeypatch.setattr(Plugins, "instantiate_launcher", cluster)
     for step in range(3):
         after_step(monkeypatch, step, lambda step=step: steps.append(step))
     after_step(monkeypatch, 1, lambda: signal.raise_signal(signal.SIGUSR2))
