@@ -1,8 +1,9 @@
 """experiment=compare on real samples, checked against `Online` on tensors. Needs OFU_SHARED.
 
-    python benchmarks/compare_real.py
+    python benchmarks/compare_real.py [key=value ...]
 
 The clean sample of a task is a shuffled half of its validation images, with the other half as `data.root`.
+With keys for adapt.py, such as method=auto, the figures are printed and not saved.
 """
 
 import json
@@ -19,6 +20,7 @@ sys.path.append(str(Path(os.environ["OFU_SHARED"]) / "real"))
 import tasks
 
 RESULT = Path(__file__).parent / "results/compare_real.json"
+KEYS = sys.argv[1:]
 
 
 def compared(task: tasks.Task, folder: Path, val: str, stream: str) -> dict:
@@ -33,6 +35,7 @@ def compared(task: tasks.Task, folder: Path, val: str, stream: str) -> dict:
         *(f"model.{key}={task.about[key]}" for key in ("mean", "std", "classes")),
         *(f"data.root={folder / val}.csv", f"stream.path={folder / stream}.csv", f"out={out}"),
         f"stream.batch_size={tasks.BATCH}",
+        *KEYS,
     ]
     adapt.main()
     return json.loads((out / "comparison.json").read_text())
@@ -65,7 +68,10 @@ def main() -> None:
                     entry["error_in_python"] = in_python(task, stream, entry["keys"])
             write_halves(folder)
             results[f"{task.name}, clean"] = compared(task, folder, "half", "clean")
-    RESULT.write_text(json.dumps(results, indent=1) + "\n")
+    if KEYS:
+        print(json.dumps(results))
+    else:
+        RESULT.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

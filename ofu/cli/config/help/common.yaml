@@ -128,6 +128,8 @@ options:
   method:
     auto.window: The images behind the correction.
     passes: The most forward passes for a batch just after a change.
+    trial: The most images in a trial of the corrections. With 0, the fullest one is always used.
+    feature_memory: The latest images that a head is fitted to. With 0, there is no such head.
     refresh: Once the window is full, one batch in so many is measured.
     spectrum: Allow the input filter, which matches the images' spectrum to the source's.
     layers: Allow matching the layers' channel statistics to the source's.
