@@ -182,9 +182,8 @@ def _ods(networks: tuple[str, str]) -> Table:
     for title, iabn, settings, *published in ODS:
         run = {"model": networks[iabn], **settings}
         divergences = runs.values("marginal_kl", **run, gamma=10).values()
-        if divergences and not (networks == CONVERTED and title == "Frozen, with IABN"):
-            cells = [runs.accuracy(**run, gamma=gamma) for gamma in (2, 5, 10)]
-            rows.append([title, *cells, *published, f"{fmean(divergences):.2f}"])
+        cells = [runs.accuracy(**run, gamma=gamma) for gamma in (2, 5, 10)]
+        rows.append([title, *cells, *published, f"{fmean(divergences):.2f}" if divergences else "–"])
     return rows
 
 
@@ -193,7 +192,8 @@ def ods() -> Table:
 
 
 def ods_converted() -> Table:
-    return [row[:2] + row[3:] for row in _ods(CONVERTED)]
+    """This network was not run at γ = 5, and has no twin with IABN."""
+    return [row[:2] + row[3:] for row in _ods(CONVERTED) if row[0] != "Frozen, with IABN"]
 
 
 def modules() -> Table:
