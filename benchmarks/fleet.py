@@ -38,7 +38,7 @@ def tensor_megabytes() -> float:
 def streams(subject: real.Subject) -> None:
     """The cost of a further stream, and whether it equals an `Online` of its own with others interleaved."""
     model, val, x = subject
-    batches, before = x["shifted"][: 24 * BATCH].split(BATCH), tensor_megabytes()
+    batches, before = x["shifted"][: 16 * BATCH].split(BATCH), tensor_megabytes()
     alone = ofu.Online(model, val=val)
     online_mb = tensor_megabytes() - before
     fleet = ofu.Fleet(model, val=val)

@@ -19,7 +19,10 @@ from ofu.errors import OfuError
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The latest version of any kind of file."""
+VERSIONS = {"adapter": 2}
+"""The kinds that are past version 1."""
 KINDS = {
     "model": "a trained model",
     "training": "the state of a training run",
@@ -120,7 +123,7 @@ def _inert_types() -> list[Any]:
 
 
 def stamp(kind: str) -> dict[str, Any]:
-    return {"format": f"ofu/{kind}", "format_version": FORMAT_VERSION}
+    return {"format": f"ofu/{kind}", "format_version": VERSIONS.get(kind, 1)}
 
 
 def check_stamp(content: Any, kind: str, origin: str | Path) -> None:
@@ -129,10 +132,10 @@ def check_stamp(content: Any, kind: str, origin: str | Path) -> None:
     if found != kind:
         instead = f" It holds {KINDS[found]}." if found in KINDS else ""
         raise OfuError(f"{origin} is not {KINDS[kind]} written by ofu.{instead}")
-    if content["format_version"] > FORMAT_VERSION:
+    if content["format_version"] > (latest := VERSIONS.get(kind, 1)):
         raise OfuError(
             f"{origin} has format version {content['format_version']}, and this ofu reads up to "
-            f"{FORMAT_VERSION}. Upgrade ofu."
+            f"{latest}. Upgrade ofu."
         )
 
 

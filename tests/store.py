@@ -53,6 +53,12 @@ def write():
         harness.feed(adapter, harness.BATCHES[:5])
         adapter.save(f"online/{case}.ckpt")
         expected[f"online/{case}"] = adapter(x)
+    fleet, ids = ofu.Fleet(toys.model(), "flhftl", val=toys.VAL), [f"frame {i}" for i in range(harness.SIZE)]
+    fleet["gate/3"](harness.BATCHES[0], ids=ids)
+    fleet["gate/3"].label(ids[-5:], harness.LABELS[0][-5:])
+    fleet[7](harness.BATCHES[1])
+    fleet.save("fleet")
+    expected["fleet"] = fleet[7](x)
     trainer = harness.trainer(*ofu.make_callbacks("tent"))
     trainer.predict(harness.Host(), harness.loader(harness.BATCHES[:5]))
     trainer.save_checkpoint("host.ckpt")

@@ -103,7 +103,11 @@ class SharedModel:
         """
         with self.lock:
             kept = dict(self.source.kept)
-        differing = {name: value for name, value in statistics.items() if not equal(kept.get(name), value)}
+        differing = {
+            name: value
+            for name, value in statistics.items()
+            if name not in kept or not equal(kept[name], value)
+        }
         same_reading = self.begun and self.survey.reads_like(found) and not initial
         if same_reading and not differing:
             return self

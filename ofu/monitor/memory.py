@@ -82,7 +82,8 @@ class Ring:
         return functools.reduce(torch.logical_or, map(self.column, names)).nonzero()[:, 0] + self.start
 
     def state(self) -> dict[str, Any]:
-        return {"end": self.end, "columns": self.columns}
+        """Without the rows that have never been filled."""
+        return {"end": self.end, "columns": {name: c[: self.end] for name, c in self.columns.items()}}
 
     def load_state(self, state: dict[str, Any]) -> None:
         """The saved ring may have had another capacity. Images that it no longer held are all zeros."""

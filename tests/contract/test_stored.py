@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import harness
 import ofu
 import toys
+from ofu.nn.state import equal
 from ofu.storage import FORMAT_VERSION
 from programs import refused, rows, run, summary, write_folder
 from store import RUNS, STORED, TRAIN
@@ -36,24 +37,74 @@ def test_a_model_and_its_training_run(expected):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_folder(expected, name):
     assert "left out" not in run("report", name).err
+    written, by_auto = rows(f"{name}/predictions.csv"), summary(name)["method"]["name"] == "auto"
     run("adapt", *RUNS[name], "stream.steps=4", "resume=true")
-    for row, then in zip(rows(f"{name}/predictions.csv"), expected[name], strict=True):
-        assert float(row.pop("confidence")) == pytest.approx(float(then.pop("confidence")), abs=1e-3)
-        assert row == then
+    resumed = rows(f"{name}/predictions.csv")
+    assert resumed[: len(written)] == written
+    for row, then in zip(resumed, expected[name], strict=True):
+        assert list(row) == list(then)
+        confidence = float(row.pop("confidence"))
+        if by_auto:
+            assert (row["step"], row["sample"]) == (then["step"], then["sample"])
+        else:
+            assert confidence == pytest.approx(float(then.pop("confidence")), abs=1e-3)
+            assert row == then
     assert summary(name)["samples"] == len(expected[name])
 
 
-@pytest.mark.slow
-def test_the_state_of_every_method(expected):
-    model, source = toys.network().eval(), {part: tuple(expected[part]) for part in ("val", "train")}
+def toy(expected):
+    model = toys.network().eval()
     model.load_state_dict(expected["toy"])
-    paths = sorted(Path("online").iterdir())
-    assert len(paths) >= 26
+    return model
+
+
+def holds(new, old):
+    """Whether everything in an old state is in a new one, which may have further entries."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list | tuple):
+        return len(new) >= len(old) and all(map(holds, new, old))
+    return equal(new, old)
+
+
+@pytest.mark.slow
+def test_the_state_of_every_published_method_opens_whole_and_goes_on_as_it_did(expected):
+    source = {part: tuple(expected[part]) for part in ("val", "train")}
+    paths = sorted(set(Path("online").iterdir()) - {Path("online/auto.ckpt")})
+    assert len(paths) >= 25
     for path in paths:
-        logits = ofu.Online.load(path, model, **source)(expected["x"])
-        assert_close(
-            logits.softmax(1), expected[f"online/{path.stem}"].softmax(1), atol=1e-3, rtol=0, msg=path.stem
-        )
+        adapter, stored = ofu.Online.load(path, toy(expected), **source), torch.load(path, weights_only=True)
+        state = adapter.state_dict()
+        for key in stored.keys() - {"format_version"}:
+            assert holds(state[key], stored[key]), f"{path.stem}: {key}"
+        logits, then = adapter(expected["x"]), expected[f"online/{path.stem}"]
+        assert_close(logits.softmax(1), then.softmax(1), atol=1e-3, rtol=0, msg=path.stem)
+
+
+@pytest.mark.filterwarnings("ignore::ofu.OfuWarning")
+def test_a_state_of_auto_opens_whole_and_goes_on_with_no_source_images(expected):
+    """What it goes on to predict is not compared, so that `auto` can improve."""
+    stored = torch.load("online/auto.ckpt", weights_only=True)
+    adapter = ofu.Online.load("online/auto.ckpt", toy(expected))
+    state = adapter.state_dict()
+    for key in ("identity", "model", "digest", "counts", "statistics", "mean_prediction"):
+        assert holds(state[key], stored[key]), key
+    (estimator,) = (part["estimator"] for part in stored["adapters"] if "estimator" in part)
+    assert any(holds(part, {"estimator": estimator}) for part in state["adapters"])
+    assert adapter.prior.argmax() == estimator["marginal"].argmax()
+    assert adapter(expected["x"]).isfinite().all()
+    with_val = ofu.Online.load("online/auto.ckpt", toy(expected), val=tuple(expected["val"]))
+    with_val(expected["x"])
+    assert "accuracy" in with_val.signals
+
+
+@pytest.mark.parametrize("expected", range(2, FORMAT_VERSION + 1), indirect=True)
+def test_a_fleet_with_late_labels(expected):
+    fleet = ofu.Fleet.load("fleet", toy(expected))
+    assert list(fleet) == ["gate/3", 7]
+    assert [fleet[name].signals["labels"] for name in fleet] == [5, 0]
+    assert fleet["gate/3"].label(["frame 0"], [0]).accepted == 1
+    assert_close(fleet[7](expected["x"]), expected["fleet"], atol=1e-3, rtol=0)
 
 
 def test_a_hosts_checkpoint(expected):
