@@ -85,9 +85,9 @@ class CautiousReweight(Reweight):
         self.expected = Expected(*fitted[2])
 
     def _removes_bias(self, outcome: Outcome | None = None) -> bool:
-        return self.norm is not None and self.norm.removes_bias_at(
-            outcome.after if outcome else self.norm.progress
-        )
+        if self.norm is None:
+            return False
+        return self.norm.removes_bias_at(outcome.after) if outcome else self.norm.removes_bias
 
     def _trust(self, marginal: Tensor, removes_bias: bool) -> Tensor:
         suspect = self.suspect.clamp_max(self.MOST_SUSPECT) if removes_bias else self.suspect

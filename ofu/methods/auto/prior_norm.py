@@ -13,21 +13,22 @@ from ofu.engine.records import ExportCheck, current_records
 from ofu.engine.step import Step
 from ofu.errors import OfuWarning, check_number
 from ofu.maths.calibration import Calibration
-from ofu.methods.auto import trial as trials
 from ofu.methods.auto.confidence_watch import ALARM, ConfidenceWatch
-from ofu.methods.auto.corrections import FILTERING, MATCHING, Correction, Corrector, Kind
+from ofu.methods.auto.corrections import FILTERING, MATCHING, Corrector, Kind
 from ofu.methods.auto.drift import RECENT, Window
 from ofu.methods.auto.frames import OUT_OF_RANGE, Frames, FrameSorter, rows_of, study_frames
 from ofu.methods.auto.image_watch import ImageWatch
 from ofu.methods.auto.layer_match import LayerMatch
 from ofu.methods.auto.misfit import Expected
-from ofu.methods.auto.neighbours import Rows
 from ofu.methods.auto.progress import Outcome, Progress
+from ofu.methods.auto.selection import Selector
 from ofu.methods.auto.source_scores import remembered_scores
-from ofu.methods.auto.spectrum import Filtered, Spectra
+from ofu.methods.auto.spectrum import Filtered
 from ofu.methods.auto.study import study
 from ofu.methods.auto.taps import install_taps
-from ofu.methods.auto.trial import Entrant, Judge, study_features
+from ofu.methods.auto.trial import Judge, study_features
+from ofu.monitor import Lesson
+from ofu.nn.modes import batch_norms
 from ofu.nn.network import Forward, Network, Output
 from ofu.nn.state import copied
 
@@ -80,11 +81,6 @@ class PriorMatchedNorm(Adapter):
     alters_model, changes_weights, judges_itself = True, False, True
     pooling = "repeat"
 
-    RELEASE = 0.8
-    """A shift starts at a distance of 1 and ends under this, so that it does not flicker."""
-    PAUSE = 8
-    """A trial is repeated after this many times its length, which bounds its share of the work."""
-
     def __init__(
         self,
         window: int = 512,
@@ -113,26 +109,28 @@ class PriorMatchedNorm(Adapter):
         self.corrector = Corrector(
             self.watch, self.layers, source["counts"], context.source_prior, self.passes
         )
-        self.kinds = [Kind.NONE, *([Kind.LAYERS] if self.layers else [])]
-        if self.use_spectrum and self.watch.spectra is not None:
-            self.kinds.append(Kind.FILTER_AND_LAYERS if self.layers else Kind.FILTER)
         self.progress = Progress.at_start(Window.empty(self.watch.frame), self.corrector.begin(Kind.NONE))
         self._warned: set[str] = set()
-        self.confidence: ConfidenceWatch | None = None
-        self.judge: Judge | None = None
-        frames, scores = None, remembered_scores(context)
-        if scores is not None:
+        kinds = [Kind.NONE, *([Kind.LAYERS] if self.layers else [])]
+        if self.use_spectrum and self.watch.spectra is not None:
+            kinds.append(Kind.FILTER_AND_LAYERS if self.layers else Kind.FILTER)
+        frames = confidence = judge = None
+        if (scores := remembered_scores(context)) is not None:
             calibration = Calibration(*scores[0])
-            self.confidence = ConfidenceWatch(calibration, Expected(*scores[2]))
+            confidence = ConfidenceWatch(calibration, Expected(*scores[2]))
         if context.can_remember("frames"):
             frames = context.remember("frames", lambda: study_frames(context))
             features = context.remember(
                 "class Gaussians", lambda: study_features(context.held_out(), calibration)
             )
-            self.judge = Judge(features, calibration, self.corrector.prior) if self.trial else None
+            batch_norm = bool(batch_norms(context.network.model))
+            judge = Judge(features, calibration, self.corrector.prior, batch_norm) if self.trial else None
         else:
             self._warn(OLD_STATE)
         self.sorter = FrameSorter(frames, source["inputs"]["largest"])
+        self.selector = Selector(
+            context, self.corrector, kinds, confidence, judge, self.window, self.refresh, self.trial
+        )
 
     def install(self, undo: ExitStack) -> None:
         if self.layers:
@@ -151,10 +149,14 @@ class PriorMatchedNorm(Adapter):
             records.put(_Pending(proceed))
             outcome, done = Outcome(now, frames), None
         else:
-            outcome, done = self._learn_from(now, frames, x, proceed)
+            outcome, done = self.selector.follow(now, frames, x, proceed)
         records.put(outcome)
         records.put(frames)
         return self._assemble(outcome, x, done, proceed)
+
+    @property
+    def removes_bias(self) -> bool:
+        return self.removes_bias_at(self.progress)
 
     def removes_bias_at(self, now: Progress) -> bool:
         """Whether a correction is at work, deep enough to remove most of a shift's bias toward classes."""
@@ -177,85 +179,6 @@ class PriorMatchedNorm(Adapter):
             *(torch.cat(column)[order] for column in zip(*(part for _, part in parts), strict=True))
         )
 
-    def _learn_from(
-        self, now: Progress, frames: Frames, whole: Tensor, proceed: Forward
-    ) -> tuple[Outcome, Output | None]:
-        """What a batch's fresh rows lead to, and the output for them or for the whole batch."""
-        if not frames.fresh:
-            return Outcome(now, frames), None
-        x, frame = rows_of(whole, frames.fresh), self.watch.frame
-        look = self.watch.look(x)
-        seen, change = now.seen.advance(look.coordinates, frame, max(self.window, 4 * len(x)))
-        distance, changed = torch.stack([seen.shift(frame), change]).tolist()
-        goes_on = now.shifted and not changed
-        now = now._replace(seen=seen, distance=distance, doubt=0.0 if changed else now.doubt)
-        frozen = None
-        if distance <= (self.RELEASE if goes_on else 1) and not (goes_on and now.alarmed):
-            output = proceed(whole)
-            frozen = Output(*(rows_of(part, frames.fresh) for part in output))
-            now = self._watched(now, frozen)
-            if not now.alarmed:
-                untouched = self.corrector.with_forecast(self._uncorrected(now.in_use), frozen)
-                now = now._replace(shifted=False, entrants=[Entrant(untouched, [])])
-                return Outcome(now, frames), output
-        before = now.in_use.kind if goes_on else None
-        now = self._entered(now, goes_on)._replace(shifted=True)
-        now, output = self._advance(now, x, look.spectra, frozen, proceed)
-        restart = None
-        if now.in_use.kind != before:
-            restart = now.entrants[0].rows or [Rows.of(output)]
-        if len(now.entrants) == 1:
-            now = now._replace(entrants=[Entrant(now.in_use, [])])
-        return Outcome(now, frames, restart), output
-
-    def _uncorrected(self, correction: Correction) -> Correction:
-        unused = correction.kind == Kind.NONE and not correction.size
-        return correction if unused else self.corrector.begin(Kind.NONE, correction.forecast)
-
-    def _watched(self, now: Progress, frozen: Output) -> Progress:
-        if self.confidence is None:
-            return now
-        doubt = self.confidence.advance(now.doubt, frozen.logits)
-        return now._replace(doubt=doubt, alarmed=doubt > 0 if now.alarmed else doubt >= ALARM)
-
-    def _entered(self, now: Progress, goes_on: bool) -> Progress:
-        """With a trial's entrants, if the images have just changed or it is time for another."""
-        if goes_on and (now.pause > 0 or len(now.entrants) > 1 or not self.judge):
-            return now
-        holder = [Entrant(now.in_use, [], trials.HOLDER_MARGIN)] if goes_on else []
-        kinds = self.kinds if self.judge else self.kinds[-1:]
-        others = [kind for kind in kinds if not (goes_on and kind == now.in_use.kind)]
-        entrants = holder + [Entrant(self.corrector.begin(kind, now.in_use.forecast), []) for kind in others]
-        return now._replace(entrants=entrants)
-
-    def _advance(
-        self, now: Progress, x: Tensor, spectra: Spectra | None, frozen: Output | None, proceed: Forward
-    ) -> tuple[Progress, Output]:
-        """Run every entrant on fresh images. The output is that of the one that then leads."""
-        on_trial, limit = len(now.entrants) > 1, max(self.window, 4 * len(x))
-        entrants, outputs = [], {}
-        for entrant in now.entrants:
-            correction = entrant.correction
-            if correction.kind == Kind.NONE:
-                output, correction = (
-                    frozen or proceed(x),
-                    correction._replace(size=min(correction.size + len(x), limit)),
-                )
-                now = now if frozen else self._watched(now, output)
-            elif self.context.clock % min(self.refresh, 1 + correction.size // max(64, 4 * len(x))):
-                output = self.corrector.held(correction, x, spectra, proceed)
-            else:
-                output, correction = self.corrector.measured(correction, x, spectra, limit, proceed)
-            correction, outputs[correction.kind] = self.corrector.with_forecast(correction, output), output
-            entrants.append(entrant.after(output, correction) if on_trial else Entrant(correction, []))
-        if not on_trial:
-            return now._replace(entrants=entrants, pause=now.pause - len(x)), output
-        seen = entrants[0].seen
-        if self.judge and (seen // trials.ROUND > (seen - len(x)) // trials.ROUND or seen >= self.trial):
-            entrants = self.judge.standings(entrants, self.trial)
-        now = now._replace(entrants=entrants, pause=self.PAUSE * self.trial)
-        return now, outputs[now.in_use.kind]
-
     def has_altered(self, step: Step) -> bool:
         return self.feature_space(step) != Kind.NONE
 
@@ -269,7 +192,9 @@ class PriorMatchedNorm(Adapter):
         outcome = step.records.get(Outcome)
         assert outcome is not None
         if (pending := step.records.get(_Pending)) is not None:
-            outcome, output = self._learn_from(outcome.after, outcome.frames, step.inputs, pending.proceed)
+            outcome, output = self.selector.follow(
+                outcome.after, outcome.frames, step.inputs, pending.proceed
+            )
             step.records.put(outcome._replace(fresh_output=output))
         before, self.progress, frames = self.progress, outcome.after, outcome.frames
         strays = before.strays + frames.out_of_range if frames.out_of_range == len(step.raw) else 0
@@ -285,6 +210,9 @@ class PriorMatchedNorm(Adapter):
         due = self.context.clock % max(1, RECENT // len(step.raw)) == 0
         if due and self.progress.shifted and self.progress.seen.mixes_sources(self.watch.frame):
             self._warn(INTERLEAVED)
+
+    def labelled(self, lesson: Lesson) -> None:
+        self.progress = self.selector.labelled(self.progress, lesson)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
@@ -316,7 +244,7 @@ class PriorMatchedNorm(Adapter):
         if "entrants" in state:
             self.progress = Progress.from_saved(state)
         else:
-            self.progress = Progress.from_format_1(state, self.kinds[-1], self.corrector)
+            self.progress = Progress.from_format_1(state, self.selector.kinds[-1], self.corrector)
 
     def carry_over(self, state: dict[str, Any]) -> list[str]:
         shifted = state["shifted"] if "entrants" in state else state["size"]

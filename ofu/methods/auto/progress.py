@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ofu.methods.auto.ballots import Ballots
 from ofu.methods.auto.corrections import Correction, Corrector, Kind
 from ofu.methods.auto.drift import Window
 from ofu.methods.auto.frames import Frames
@@ -16,6 +17,7 @@ class Progress(NamedTuple):
     seen: Window
     entrants: list[Entrant]
     """The correction in use and, during a trial, its rivals."""
+    ballots: Ballots
     keyframes: list[Tensor]
     shape: list[int]
     """The height and width of the latest images."""
@@ -37,12 +39,13 @@ class Progress(NamedTuple):
 
     @classmethod
     def at_start(cls, seen: Window, correction: Correction) -> "Progress":
-        return cls(seen, [Entrant(correction, [])], [], [])
+        return cls(seen, [Entrant(correction, [])], Ballots.empty(seen.size.device), [], [])
 
     @classmethod
     def from_saved(cls, state: dict[str, Any]) -> "Progress":
         entrants = [Entrant.from_saved(entrant) for entrant in state["entrants"]]
-        return cls(**state)._replace(seen=Window(*state["seen"]), entrants=entrants)
+        seen, ballots = Window(*state["seen"]), Ballots(*state["ballots"])
+        return cls(**state)._replace(seen=seen, entrants=entrants, ballots=ballots)
 
     @classmethod
     def from_format_1(cls, state: dict[str, Any], fullest: Kind, corrector: Corrector) -> "Progress":

@@ -14,6 +14,8 @@ SPREAD, ROUNDS = 0.85, 8
 """Label propagation: the share of an image's label that comes from its neighbours, and the iterations."""
 SHRINKAGE = 3.0
 """The multiple of the features' mean variance that is added to their covariance."""
+RUINED = 0.8
+"""Once a shift causes this share of the network's doubt, any skew of its predictions may be bias."""
 IMAGES_A_CLASS = 3
 """The memory says nothing of the clusters until it holds this many images for each class."""
 
@@ -74,7 +76,8 @@ def fit_head(
     when few classes are predicted, since the clusters then say little about the others.
 
     `skew` is the total variation from `prior` that remains once a correction has removed most of the shift's
-    bias, or 0 without one. The more it exceeds the network's doubt, the less of it can be bias.
+    bias, or 0 without one. The more it exceeds the network's doubt, the less of it can be bias,
+    unless that doubt is itself far above the source's.
     """
     features, scores = rows.features.float(), calibration(rows.logits.float())
     if (spare := len(scores) - IMAGES_A_CLASS * len(prior)) <= 0:
@@ -85,7 +88,8 @@ def fit_head(
     need = (1 - 0.7 * usual) * min(1, float(neighbours.variety(scores.softmax(1))) / 0.9)
     if not need > 0:
         return None
-    weight, suspicion = need * spare / (len(scores) + 32), min(1, max(doubts) / (skew + 1e-9)) ** 4
+    weight = need * spare / (len(scores) + 32)
+    suspicion = min(1, max(max(doubts) / (skew + 1e-9), (1 - usual) / RUINED)) ** 4
     offsets = (1 + suspicion) / 2 * neighbours.debias(scores, prior)
     matrix, offset = discriminant(features, propagate((scores + offsets).softmax(1), graph))
     offset = weight * (offset + prior.log() + (1 - weight) * offsets)

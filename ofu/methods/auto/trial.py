@@ -19,11 +19,13 @@ ROUND = 16
 MARGIN, MANY_CLASSES_MARGIN = 0.015, 0.03
 """The coherence by which a correction must beat leaving the images alone. With more classes than images,
 neighbours seldom share a class, and coherence mostly measures confidence, which any correction inflates."""
+NO_BATCH_NORM_MARGIN = 0.03
+"""A network without BatchNorm has no stale statistics to mend, and matching its layers blurs its classes."""
 FILTER_LEAD = 0.012
 """Where matching the layers helps, a tie goes to the filter too, which undoes a shift where it arose."""
 HOLDER_MARGIN = 0.03
 """The lead that the winner of an earlier trial starts with."""
-LABEL_WORTH = 0.02
+LABEL_WORTH = 0.01
 """The lead that each late label gives to the corrections that predicted it."""
 DECISIVE = 1.2
 """An entrant drops out when it trails by this over the root of the images seen: some four deviations."""
@@ -66,10 +68,13 @@ def study_features(val: Embedded, calibration: Calibration) -> dict[str, Any]:
 class Judge:
     """Ranks corrections by how well their predictions fit the stream's own clusters."""
 
-    def __init__(self, source: dict[str, Any], calibration: Calibration, prior: Tensor) -> None:
+    def __init__(
+        self, source: dict[str, Any], calibration: Calibration, prior: Tensor, batch_norm: bool
+    ) -> None:
         self.source, self.calibration, self.prior = source, calibration, prior
+        self.margin = MARGIN + (0 if batch_norm else NO_BATCH_NORM_MARGIN)
 
-    def standings(self, entrants: list[Entrant], length: int) -> list[Entrant]:
+    def standings(self, entrants: list[Entrant], credit: list[int], length: int) -> list[Entrant]:
         """The entrants that are still in a trial of `length` images, best first. At its end, that is one.
 
         Leaving the images alone is what the others are measured against, so it stays while two of them do.
@@ -78,9 +83,8 @@ class Judge:
         entrants = [entrant._replace(rows=[Rows.joined(entrant.rows, seen)]) for entrant in entrants]
         frozen = next(entrant for entrant in entrants if entrant.correction.kind == Kind.NONE)
         gains = self._gains(entrants, frozen.rows[0])
-        merits = {
-            entrant.correction.kind: entrant.lead + gains[entrant.correction.kind] for entrant in entrants
-        }
+        leads = {entrant.correction.kind: entrant.lead for entrant in entrants}
+        merits = {kind: lead + gains[kind] + LABEL_WORTH * credit[kind] for kind, lead in leads.items()}
         entrants.sort(key=lambda entrant: -merits[entrant.correction.kind])
         least = merits[entrants[0].correction.kind] - DECISIVE / seen**0.5
         left = [entrant for entrant in entrants if merits[entrant.correction.kind] > least]
@@ -91,7 +95,7 @@ class Judge:
     def _gains(self, entrants: list[Entrant], frozen: Rows) -> dict[int, float]:
         """How much better than the frozen model each entrant is, less the margin that it must clear."""
         classes, seen = len(self.prior), len(frozen.logits)
-        margin = MARGIN + MANY_CLASSES_MARGIN * classes / (classes + seen)
+        margin = self.margin + MANY_CLASSES_MARGIN * classes / (classes + seen)
         probabilities, usual = self._judged(frozen)
         confidence, labels = probabilities.max(1)
         one_class = self._one_class(frozen, probabilities)

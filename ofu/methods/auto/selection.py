@@ -1,0 +1,133 @@
+"""A batch's way from the watch through the trial of corrections to the one that is in use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ofu.engine.context import Context
+from ofu.methods.auto.ballots import Ballots
+from ofu.methods.auto.confidence_watch import ALARM, ConfidenceWatch
+from ofu.methods.auto.corrections import Correction, Corrector, Kind
+from ofu.methods.auto.frames import Frames, rows_of
+from ofu.methods.auto.neighbours import Rows
+from ofu.methods.auto.progress import Outcome, Progress
+from ofu.methods.auto.spectrum import Spectra
+from ofu.methods.auto.trial import HOLDER_MARGIN, ROUND, Entrant, Judge
+from ofu.monitor import Lesson
+from ofu.nn.network import Forward, Output
+
+RELEASE = 0.8
+"""A shift starts at a distance of 1 and ends under this, so that it does not flicker."""
+PAUSE = 8
+"""A trial is repeated after this many times its length, which bounds its share of the work."""
+APPEAL = 4
+"""A trial is repeated at once when late labels put a loser ahead by this many."""
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Works out the next `Progress`, and holds none. With no `judge`, the last of `kinds` is always used."""
+
+    context: Context
+    corrector: Corrector
+    kinds: Sequence[Kind]
+    confidence: ConfidenceWatch | None
+    judge: Judge | None
+    window: int
+    refresh: int
+    trial: int
+
+    def follow(
+        self, now: Progress, frames: Frames, whole: Tensor, proceed: Forward
+    ) -> tuple[Outcome, Output | None]:
+        """What a batch's fresh rows lead to, and the output for them or for the whole batch."""
+        if not frames.fresh:
+            return Outcome(now, frames), None
+        x, watch = rows_of(whole, frames.fresh), self.corrector.watch
+        look = watch.look(x)
+        seen, change = now.seen.advance(look.coordinates, watch.frame, self._limit(x))
+        distance, changed = torch.stack([seen.shift(watch.frame), change]).tolist()
+        goes_on, frozen = now.shifted and not changed, None
+        now = now._replace(seen=seen, distance=distance, doubt=0.0 if changed else now.doubt)
+        if distance <= (RELEASE if goes_on else 1) and not (goes_on and now.alarmed):
+            output = proceed(whole)
+            frozen = Output(*(rows_of(part, frames.fresh) for part in output))
+            now = self._watched(now, frozen)
+            if not now.alarmed:
+                return Outcome(self._unshifted(now, frozen), frames), output
+        before = now.in_use.kind if goes_on else None
+        now, outputs = self._run(self._entered(now, goes_on), x, look.spectra, frozen, proceed)
+        if len(now.entrants) > 1:
+            now = self._judged(now, frames, outputs)
+        output = outputs[now.in_use.kind]
+        restart = None if now.in_use.kind == before else now.entrants[0].rows or [Rows.of(output)]
+        if len(now.entrants) == 1:
+            now = now._replace(entrants=[Entrant(now.in_use, [])], pause=now.pause - len(x))
+        return Outcome(now, frames, restart), output
+
+    def labelled(self, now: Progress, lesson: Lesson) -> Progress:
+        if not len(now.ballots.table):
+            return now
+        ballots = now.ballots.counted(lesson)
+        appeal = max(ballots.credit) - ballots.credit[now.in_use.kind] >= APPEAL
+        return now._replace(
+            ballots=ballots, pause=0 if appeal and ballots.credit != now.ballots.credit else now.pause
+        )
+
+    def _limit(self, x: Tensor) -> int:
+        return max(self.window, 4 * len(x))
+
+    def _watched(self, now: Progress, frozen: Output) -> Progress:
+        if self.confidence is None:
+            return now
+        doubt = self.confidence.advance(now.doubt, frozen.logits)
+        return now._replace(doubt=doubt, alarmed=doubt > 0 if now.alarmed else doubt >= ALARM)
+
+    def _unshifted(self, now: Progress, frozen: Output) -> Progress:
+        untouched = self.corrector.begin(Kind.NONE, now.in_use.forecast) if now.shifted else now.in_use
+        return now._replace(
+            shifted=False, entrants=[Entrant(self.corrector.with_forecast(untouched, frozen), [])]
+        )
+
+    def _entered(self, now: Progress, goes_on: bool) -> Progress:
+        """With a trial's entrants, if the images have just changed or it is time for another."""
+        if goes_on and (now.pause > 0 or len(now.entrants) > 1 or not self.judge):
+            return now
+        holder = [Entrant(now.in_use, [], HOLDER_MARGIN)] if goes_on else []
+        kinds = self.kinds if self.judge else self.kinds[-1:]
+        rivals = [kind for kind in kinds if not (goes_on and kind == now.in_use.kind)]
+        entrants = holder + [Entrant(self.corrector.begin(kind, now.in_use.forecast), []) for kind in rivals]
+        ballots = now.ballots if goes_on else Ballots.empty(self.context.device)
+        return now._replace(shifted=True, entrants=entrants, ballots=ballots, pause=PAUSE * self.trial)
+
+    def _run(
+        self, now: Progress, x: Tensor, spectra: Spectra | None, frozen: Output | None, proceed: Forward
+    ) -> tuple[Progress, dict[int, Output]]:
+        """Every entrant's output on fresh images. `frozen` is the uncorrected one, if that is known."""
+        entrants, outputs = [], {}
+        for entrant in now.entrants:
+            correction: Correction = entrant.correction
+            if correction.kind == Kind.NONE:
+                output = frozen or proceed(x)
+                correction = correction._replace(size=min(correction.size + len(x), self._limit(x)))
+                now = now if frozen else self._watched(now, output)
+            elif self.context.clock % min(self.refresh, 1 + correction.size // max(64, 4 * len(x))):
+                output = self.corrector.held(correction, x, spectra, proceed)
+            else:
+                output, correction = self.corrector.measured(correction, x, spectra, self._limit(x), proceed)
+            correction, outputs[correction.kind] = self.corrector.with_forecast(correction, output), output
+            entrants.append(
+                entrant.after(output, correction) if len(now.entrants) > 1 else Entrant(correction, [])
+            )
+        return now._replace(entrants=entrants), outputs
+
+    def _judged(self, now: Progress, frames: Frames, outputs: dict[int, Output]) -> Progress:
+        assert self.judge is not None
+        positions = [self.context.position + row for row in frames.fresh]
+        ballots = now.ballots.cast(positions, {kind: output.logits for kind, output in outputs.items()})
+        entrants, seen = now.entrants, now.entrants[0].seen
+        if seen // ROUND > (seen - len(positions)) // ROUND or seen >= self.trial:
+            entrants = self.judge.standings(entrants, ballots.credit, self.trial)
+        return now._replace(entrants=entrants, ballots=ballots)
