@@ -142,6 +142,7 @@ def main() -> None:
             "labels_kept": int(sum(state["signals"]["labels"] for state in after.values())),
             "streams_unchanged": sum(after[name] == before[name] for name in STREAMS),
         }
+    result["load_average"] = round(psutil.getloadavg()[0], 1)
     write_result("serve.json", result, options.out)
 
 

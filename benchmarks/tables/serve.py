@@ -12,6 +12,7 @@ def throughput() -> Table:
         ["Images a CPU second, in one process", f"{run['in_process_per_cpu_second']:.1f}"],
         ["Images a CPU second, served", f"{run['server_per_cpu_second']:.1f} ({run['ratio']:.0%})"],
         ["Latency, p50 and p99", f"{run['p50_ms']:.0f} and {run['p99_ms']:.0f} ms"],
+        ["The machine's load average at the end", result["load_average"]],
         ["Time to save and acknowledge labels, p50", f"{result['kill']['label_p50_ms']:.0f} ms"],
         ["The server's resident memory", f"{run['resident_mb']:,} MB"],
     ]
