@@ -8,7 +8,7 @@ from tables import Table, load
 
 REAL = ("pacs", "pacs.vit", "signs", "malaria", "digits")
 GROUPS = {f"`{task}`": (task,) for task in REAL} | {
-    "All real streams": REAL,
+    "Real streams together": REAL,
     "15 corruptions": ("corruptions",),
     "Clean, under label shift": ("clean",),
 }
@@ -22,9 +22,9 @@ def _streams(part: str, tasks: tuple[str, ...]) -> list[dict[str, Any]]:
 def _means(part: str, columns: dict[str, Callable[[dict[str, Any]], float]]) -> Table:
     groups = {name: rows for name, tasks in GROUPS.items() if (rows := _streams(part, tasks))}
     means = [
-        [name, *(f"{fmean(map(of, rows)):.1f}" for of in columns.values())] for name, rows in groups.items()
+        [name, len(rows), *(f"{fmean(map(of, rows)):.1f}" for of in columns.values())] for name, rows in groups.items()
     ]
-    return [["Streams", *columns], *means]
+    return [["Streams", "Number", *columns], *means]
 
 
 def _part(name: str) -> dict[str, Any]:
@@ -90,8 +90,7 @@ def unseen() -> Table:
 
 
 def alerts() -> Table:
-    quiet = _part("quiet")["clean"]
-    table = [[f"None, in {quiet['images']:,} images", "", len(quiet["alerts"]), "–"]]
+    table = [[f"None, in {row['images']:,} images", "", len(row["alerts"]), "–"] for row in _part("quiet").values()]
     for change, row in _part("falls").items():
         delay = row["delays"][0] if row["delays"] else "–"
         table.append([f"`{change}`", f"{row['before']:.1f} → {row['after']:.1f}", row["alerts"], delay])
@@ -110,5 +109,5 @@ def cost() -> Table:
 
 
 def memory() -> Table:
-    sizes = load("monitor_cost.json")["megabytes"]
+    sizes = load("monitor_cost.json").get("megabytes", {})
     return [["Images", *(f"{int(images):,}" for images in sizes)], ["MB", *sizes.values()]]
