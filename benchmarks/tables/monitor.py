@@ -22,7 +22,8 @@ def _streams(part: str, tasks: tuple[str, ...]) -> list[dict[str, Any]]:
 def _means(part: str, columns: dict[str, Callable[[dict[str, Any]], float]]) -> Table:
     groups = {name: rows for name, tasks in GROUPS.items() if (rows := _streams(part, tasks))}
     means = [
-        [name, len(rows), *(f"{fmean(map(of, rows)):.1f}" for of in columns.values())] for name, rows in groups.items()
+        [name, len(rows), *(f"{fmean(map(of, rows)):.1f}" for of in columns.values())]
+        for name, rows in groups.items()
     ]
     return [["Streams", "Number", *columns], *means]
 
@@ -90,7 +91,9 @@ def unseen() -> Table:
 
 
 def alerts() -> Table:
-    table = [[f"None, in {row['images']:,} images", "", len(row["alerts"]), "–"] for row in _part("quiet").values()]
+    table = [
+        [f"None, in {row['images']:,} images", "", len(row["alerts"]), "–"] for row in _part("quiet").values()
+    ]
     for change, row in _part("falls").items():
         delay = row["delays"][0] if row["delays"] else "–"
         table.append([f"`{change}`", f"{row['before']:.1f} → {row['after']:.1f}", row["alerts"], delay])

@@ -315,7 +315,10 @@ class _Stream(Online):
                 path = self._fleet._idle_path(self.name)
                 storage.write(self._lean(self._in_memory), path)
                 self._in_memory.release()
-                self._last, self._in_memory, self._on_disk = self._in_memory.last, None, path
+                # Until its flags are read, `last` holds the batches that they come from.
+                last = self._in_memory.last
+                self._last = None if last is None else Last(last.ids, last.unfamiliar)
+                self._in_memory, self._on_disk = None, path
                 self._fleet._note_parked(self)
         finally:
             self._lock.release()
