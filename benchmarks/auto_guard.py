@@ -1,4 +1,4 @@
-"""Show that the guard catches a collapse, and lets sound methods and one-class streams be.
+"""Show that the guard catches collapse and harm, and lets sound methods be.
 
     python benchmarks/auto_guard.py --cifar10 DIR/cifar10 [--ckpt runs/c10/model.ckpt]
 
@@ -16,15 +16,16 @@ from auto_common import draw, error, marginals, parser, predictions, record, res
 BATCH = 64
 RECKLESS = {"lr": 0.1}
 RUNS = {
+    "tent": ("tent", {}),
     "tent x100": ("tent", RECKLESS),
     "tent x100, guarded": ("tent", RECKLESS | {"guard": True}),
-    **{f"{name}, guarded": (name, {"guard": True}) for name in ("tent", "flhftl", "auto")},
+    **{f"{name}, guarded": (name, {"guard": True}) for name in ("tent", "auto")},
 }
 STREAMS = {
     "balanced clean": ("none", ["tent x100", "tent x100, guarded"]),
     "balanced fog": ("fog", ["tent x100", "tent x100, guarded", "tent, guarded"]),
-    "one-class clean": ("none", ["tent, guarded", "flhftl, guarded", "auto, guarded"]),
-    "one-class fog": ("fog", ["tent, guarded", "flhftl, guarded", "auto, guarded"]),
+    "one-class clean": ("none", ["tent", "tent, guarded", "auto, guarded"]),
+    "one-class fog": ("fog", ["tent", "tent, guarded", "auto, guarded"]),
 }
 
 

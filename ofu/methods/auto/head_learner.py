@@ -11,7 +11,7 @@ from ofu.maths.simplex import total_variation
 from ofu.methods.auto.frames import rows_of
 from ofu.methods.auto.neighbours import Rows
 from ofu.methods.auto.progress import Outcome
-from ofu.methods.auto.stream_head import IMAGES_A_CLASS, StreamHead, fit_head, source_unsureness
+from ofu.methods.auto.stream_head import IMAGES_A_CLASS, StreamHead, fit_head, study_head
 from ofu.nn.network import Output
 from ofu.nn.state import copied
 
@@ -30,7 +30,11 @@ class HeadLearner:
         if capacity > IMAGES_A_CLASS * context.classes and context.can_remember(name):
             self.at_source = context.remember(
                 name,
-                lambda: source_unsureness(context.held_out().take(context.sample("val", 512)), calibration),
+                lambda: study_head(
+                    context.held_out().take(context.sample("val", 1024)),
+                    calibration,
+                    context.source_prior.float(),
+                ),
             )
         self._forget()
 

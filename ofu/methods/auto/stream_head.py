@@ -14,7 +14,7 @@ SPREAD, ROUNDS = 0.85, 8
 """Label propagation: the share of an image's label that comes from its neighbours, and the iterations."""
 SHRINKAGE = 3.0
 """The multiple of the features' mean variance that is added to their covariance."""
-RUINED = 0.8
+RUINED = 0.86
 """Once a shift causes this share of the network's doubt, any skew of its predictions may be bias."""
 IMAGES_A_CLASS = 3
 """The memory says nothing of the clusters until it holds this many images for each class."""
@@ -33,14 +33,6 @@ class StreamHead(NamedTuple):
         return (
             torch.addmm(self.offset, neighbours.folded(features), self.matrix.T) + (1 - self.weight) * scores
         )
-
-
-def source_unsureness(val: Embedded, calibration: Calibration) -> list[float]:
-    """The `unsureness` of these source images, which a stream's is measured against."""
-    if len(val.labels) < 2:
-        return [1.0, 1.0]
-    graph = neighbours.nearest(neighbours.folded(val.features))
-    return neighbours.unsureness(calibration(val.logits), graph).tolist()
 
 
 def propagate(probabilities: Tensor, graph: Tensor) -> Tensor:
@@ -66,6 +58,22 @@ def discriminant(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return matrix, -((centre + means / 2) * matrix).sum(1)
 
 
+def study_head(val: Embedded, calibration: Calibration, prior: Tensor) -> list[float]:
+    """The `unsureness` that a stream must exceed before a head is fitted to it.
+
+    That is somewhat under these source images' own, if a head fitted to them without their labels does as
+    well as the network's. Where classes overlap it does worse, and then only a real loss calls for one.
+    """
+    if len(val.labels) < 2:
+        return [1.0, 1.0]
+    features, scores = neighbours.folded(val.features), calibration(val.logits)
+    graph = neighbours.nearest(features)
+    matrix, offset = discriminant(features, propagate(scores.softmax(1), graph))
+    own, fitted = (z.argmax(1) == val.labels for z in (scores, features @ matrix.T + offset + prior.log()))
+    points_lost = 100 * (own.float() - fitted.float()).mean()
+    return (neighbours.unsureness(scores, graph) * (0.6 + 0.2 * points_lost).clamp(0.7, 1)).tolist()
+
+
 def fit_head(
     rows: Rows, calibration: Calibration, prior: Tensor, at_source: list[float], skew: float
 ) -> StreamHead | None:
@@ -85,7 +93,7 @@ def fit_head(
     graph = neighbours.nearest(features)
     doubts = neighbours.unsureness(scores, graph).tolist()
     usual = max(at_source[0] / (doubts[0] + 1e-9), sum(at_source) / (sum(doubts) + 1e-9))
-    need = (1 - 0.7 * usual) * min(1, float(neighbours.variety(scores.softmax(1))) / 0.9)
+    need = (1 - usual) * min(1, float(neighbours.variety(scores.softmax(1))) / 0.9)
     if not need > 0:
         return None
     weight = need * spare / (len(scores) + 32)

@@ -109,7 +109,7 @@ class Judge:
             if undaunted and (own.argmax(1) == labels).float().mean() >= 0.9:
                 # The shift has cost no confidence, and may have added some, which coherence would reward.
                 # Among predictions so alike, the features' distance from the source classes decides.
-                gain = 0.25 * (self._misfit(frozen) - self._misfit(rows))
+                gain = 0.15 * (self._misfit(frozen) - self._misfit(rows))
             else:
                 # Confidence that brings no coherence is a collapse. And a stream that the frozen model is
                 # sure holds one class may well do so: spreading it over several must not cost confidence.
