@@ -65,7 +65,7 @@ class Adapter(RecordsArguments, Callback):
     calibrated_by_monitor = False
     """Whether the final logits are to be scaled to the accuracy that is estimated for the stream."""
     judges_itself = False
-    """Whether it compares its output with the frozen model's, so that a guard need look only for collapse."""
+    """Whether it compares its output with the frozen model's, so that a guard need not."""
     pooling: str | None = None
     """How it runs under DDP, where every rank is given the rows of all. With "repeat", each makes the same
     passes. With "split", the network's pass is shared out, so it must treat rows independently. Both need all

@@ -48,7 +48,9 @@ class Predictor:
     def __init__(self, context: Context, adapters: Sequence[Adapter], monitor: Monitor) -> None:
         self.context, self.adapters, self.monitor = context, adapters, monitor
         self._needs_graph = any(adapter.needs_graph for adapter in adapters)
-        self._trains = self._needs_graph or any(adapter.alters_model for adapter in adapters)
+        self._trains = self._needs_graph or any(
+            adapter.changes_weights or adapter.learns for adapter in adapters
+        )
         self._splits = all(adapter.pooling == "split" for adapter in adapters)
         self._splits &= not mixes_rows(context.network.model)
 

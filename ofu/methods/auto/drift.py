@@ -112,5 +112,5 @@ class Window(NamedTuple):
         far_off = along.sort().values[-RECENT // 8]
         near, far = along < 0.35 * far_off, along > 0.65 * far_off
         apart = far_off.square() > 25 + 2 * direction.square() @ frame.reach
-        split = (near.sum().minimum(far.sum()) >= RECENT / 6) & ((near | far).sum() >= 0.9 * RECENT)
+        split = (near.sum().minimum(far.sum()) >= RECENT / 6) & ((near | far).sum() >= 0.96 * RECENT)
         return bool(apart & split & ((far[1:] != far[:-1]).sum() >= 3))

@@ -78,7 +78,7 @@ class PriorMatchedNorm(Adapter):
     """
 
     needs = ("val",)
-    alters_model, changes_weights, judges_itself = True, False, True
+    alters_model, changes_weights = True, False
     pooling = "repeat"
 
     def __init__(
@@ -127,6 +127,7 @@ class PriorMatchedNorm(Adapter):
             judge = Judge(features, calibration, self.corrector.prior, batch_norm) if self.trial else None
         else:
             self._warn(OLD_STATE)
+        self.judges_itself = judge is not None
         self.sorter = FrameSorter(frames, source["inputs"]["largest"])
         self.selector = Selector(
             context, self.corrector, kinds, confidence, judge, self.window, self.refresh, self.trial
@@ -195,6 +196,8 @@ class PriorMatchedNorm(Adapter):
             outcome, output = self.selector.follow(
                 outcome.after, outcome.frames, step.inputs, pending.proceed
             )
+            if output is not None and len(output.logits) > len(outcome.frames.fresh):
+                output = Output(*(part[outcome.frames.fresh] for part in output))
             step.records.put(outcome._replace(fresh_output=output))
         before, self.progress, frames = self.progress, outcome.after, outcome.frames
         strays = before.strays + frames.out_of_range if frames.out_of_range == len(step.raw) else 0

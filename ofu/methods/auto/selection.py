@@ -58,14 +58,21 @@ class Selector:
             if not now.alarmed:
                 return Outcome(self._unshifted(now, frozen), frames), output
         before = now.in_use.kind if goes_on else None
-        now, outputs = self._run(self._entered(now, goes_on), x, look.spectra, frozen, proceed)
+        now = self._entered(now, goes_on)
+        known, every = {} if frozen is None else {int(Kind.NONE): frozen}, None
+        if frames.repeats and not frames.junk and len(now.entrants) == 1 and self._is_held(now.in_use, x):
+            every = self.corrector.held(now.in_use, whole, None, proceed)  # One pass costs less than two.
+            known[now.in_use.kind] = Output(*(rows_of(part, frames.fresh) for part in every))
+        now, outputs = self._run(now, x, look.spectra, known, proceed)
+        if frozen is None and Kind.NONE in outputs:
+            now = self._watched(now, outputs[Kind.NONE])
         if len(now.entrants) > 1:
             now = self._judged(now, frames, outputs)
         output = outputs[now.in_use.kind]
         restart = None if now.in_use.kind == before else now.entrants[0].rows or [Rows.of(output)]
         if len(now.entrants) == 1:
             now = now._replace(entrants=[Entrant(now.in_use, [])], pause=now.pause - len(x))
-        return Outcome(now, frames, restart), output
+        return Outcome(now, frames, restart), every or output
 
     def labelled(self, now: Progress, lesson: Lesson) -> Progress:
         if not len(now.ballots.table):
@@ -78,6 +85,11 @@ class Selector:
 
     def _limit(self, x: Tensor) -> int:
         return max(self.window, 4 * len(x))
+
+    def _is_held(self, correction: Correction, x: Tensor) -> bool:
+        """Whether this batch goes unmeasured, as ever more do while the window fills."""
+        period = min(self.refresh, 1 + correction.size // max(64, 4 * len(x)))
+        return correction.kind == Kind.NONE or self.context.clock % period > 0
 
     def _watched(self, now: Progress, frozen: Output) -> Progress:
         if self.confidence is None:
@@ -103,18 +115,16 @@ class Selector:
         return now._replace(shifted=True, entrants=entrants, ballots=ballots, pause=PAUSE * self.trial)
 
     def _run(
-        self, now: Progress, x: Tensor, spectra: Spectra | None, frozen: Output | None, proceed: Forward
+        self, now: Progress, x: Tensor, spectra: Spectra | None, known: dict[int, Output], proceed: Forward
     ) -> tuple[Progress, dict[int, Output]]:
-        """Every entrant's output on fresh images. `frozen` is the uncorrected one, if that is known."""
+        """Every entrant's output on fresh images. Some are `known` already."""
         entrants, outputs = [], {}
         for entrant in now.entrants:
-            correction: Correction = entrant.correction
-            if correction.kind == Kind.NONE:
-                output = frozen or proceed(x)
-                correction = correction._replace(size=min(correction.size + len(x), self._limit(x)))
-                now = now if frozen else self._watched(now, output)
-            elif self.context.clock % min(self.refresh, 1 + correction.size // max(64, 4 * len(x))):
-                output = self.corrector.held(correction, x, spectra, proceed)
+            correction = entrant.correction
+            if self._is_held(correction, x):
+                output = known.get(correction.kind) or self.corrector.held(correction, x, spectra, proceed)
+                if correction.kind == Kind.NONE:
+                    correction = correction._replace(size=min(correction.size + len(x), self._limit(x)))
             else:
                 output, correction = self.corrector.measured(correction, x, spectra, self._limit(x), proceed)
             correction, outputs[correction.kind] = self.corrector.with_forecast(correction, output), output

@@ -77,6 +77,7 @@ class Guard(Adapter):
                 )
         self.others = [adapter for adapter in adapters if adapter is not self]
         self.altering = [adapter for adapter in self.others if adapter.alters_model]
+        self.compares = not all(adapter.judges_itself for adapter in self.altering)
         self.audits_learning = any(adapter.learns for adapter in self.altering)
         self.beginning = [adapter.state() for adapter in self.others]
         self.events = self.wait = self.suspended = 0
@@ -110,7 +111,10 @@ class Guard(Adapter):
             self.wait -= len(step.raw)
             return
         withheld, inner = step.records.get(_Withheld), step.records.get(_Inner)
-        reference = frozen = step.logits if withheld else self._frozen_logits(step)
+        if withheld:
+            reference = frozen = step.logits
+        else:
+            reference = frozen = self._frozen_logits(step) if self.compares else step.raw.detach()
         if self.audits_learning and inner:
             # The method's own normalisation is kept, so that only what it has learnt is on trial.
             with _borrowing(self.context.network.model, self.context.shared.model):
@@ -131,7 +135,7 @@ class Guard(Adapter):
                 final, raw
             ),
         }
-        if not all(adapter.judges_itself for adapter in self.altering):
+        if self.compares:
             symptoms["it scatters images that the frozen model is sure are of one class"] = scattering(
                 final, frozen
             )
