@@ -17,6 +17,10 @@ class ExportCheck:
     """
 
 
+class RowsSetAside:
+    """Marks a batch that has lost rows, so that its others are no longer numbered by their places."""
+
+
 class FailedBatch(NamedTuple):
     """The record that `Adapter.failed` finds: the inputs that gave no finite output."""
 

@@ -223,6 +223,10 @@ class Network:
         else:
             raise HeadNeeded("The model has no last linear layer, with a bias, to reweight.")
 
+    def replace_model(self, model: nn.Module) -> None:
+        """For an export: go on with another copy of the same architecture."""
+        self.model, self._head = model, self._over(model)._head
+
     def is_wrapped(self, kind: type[nn.Module]) -> bool:
         return any(isinstance(module, kind) for module in self.model.modules())
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ofu.engine.step import Step
-from ofu.errors import OfuError, check_number
+from ofu.errors import NotNow, OfuError, check_number
 from ofu.inputs.source import Embedded
 from ofu.maths.estimator import Estimator, Evidence
 from ofu.maths.simplex import total_variation
@@ -152,6 +152,11 @@ class CautiousReweight(Reweight):
         if head is None:
             network.rescore(1 / temperature, bias + offset)
             return
+        if not network.head_is_writable:
+            raise NotNow(
+                "Cannot export: a head has been fitted to the shifted stream, and the model has no plain "
+                "last linear layer to hold it. Start a new run with feature_memory=0, which fits none."
+            )
         matrix = (1 - head.weight) / temperature * network.head_matrix()
         matrix[:, :-1] += unfolded(head.matrix, matrix.shape[1] - 1)
         network.write_head(matrix)

@@ -47,7 +47,7 @@ def _soften(z: Tensor) -> Tensor:
 def fit_frame(descriptions: Tensor, labels: Tensor, classes: int) -> Frame:
     origin = descriptions.double().mean(0)
     centred = descriptions - origin
-    scale = centred.std(0).clamp_min(1e-4 * origin.abs()).clamp_min(1e-9)
+    scale = centred.std(0, correction=min(1, len(centred) - 1)).clamp_min(1e-4 * origin.abs()).clamp_min(1e-9)
     z, (count, width) = centred / scale, centred.shape
     counts = labels.bincount(minlength=classes)
     means = z.new_zeros(classes, width).index_add_(0, labels, z) / counts.clamp_min(1)[:, None]

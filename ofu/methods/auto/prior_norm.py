@@ -127,6 +127,8 @@ class PriorMatchedNorm(Adapter):
             judge = Judge(features, calibration, self.corrector.prior, batch_norm) if self.trial else None
         else:
             self._warn(OLD_STATE)
+        if judge is None:  # Only a trial runs the frozen model beside a correction, and so ends an alarm.
+            confidence = None
         self.judges_itself = judge is not None
         self.sorter = FrameSorter(frames, source["inputs"]["largest"])
         self.selector = Selector(

@@ -30,6 +30,8 @@ class Progress(NamedTuple):
     """Whether `distance` or `alarmed` says that the images have shifted."""
     pause: int = 0
     """The images still to come before the next trial."""
+    batches: int = 0
+    """The batches so far that had a fresh row."""
     strays: int = 0
     """The latest inputs in a row that were out of range."""
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ofu.engine.context import Context
+from ofu.engine.records import RowsSetAside, current_records
 from ofu.methods.auto.ballots import Ballots
 from ofu.methods.auto.confidence_watch import ALARM, ConfidenceWatch
 from ofu.methods.auto.corrections import Correction, Corrector, Kind
@@ -50,7 +51,8 @@ class Selector:
         seen, change = now.seen.advance(look.coordinates, watch.frame, self._limit(x))
         distance, changed = torch.stack([seen.shift(watch.frame), change]).tolist()
         goes_on, frozen = now.shifted and not changed, None
-        now = now._replace(seen=seen, distance=distance, doubt=0.0 if changed else now.doubt)
+        now = now._replace(seen=seen, distance=distance, batches=now.batches + 1)
+        now = now._replace(doubt=0.0) if changed else now
         if distance <= (RELEASE if goes_on else 1) and not (goes_on and now.alarmed):
             output = proceed(whole)
             frozen = Output(*(rows_of(part, frames.fresh) for part in output))
@@ -60,7 +62,12 @@ class Selector:
         before = now.in_use.kind if goes_on else None
         now = self._entered(now, goes_on)
         known, every = {} if frozen is None else {int(Kind.NONE): frozen}, None
-        if frames.repeats and not frames.junk and len(now.entrants) == 1 and self._is_held(now.in_use, x):
+        if (
+            frames.repeats
+            and not frames.junk
+            and len(now.entrants) == 1
+            and self._is_held(now, now.in_use, x)
+        ):
             every = self.corrector.held(now.in_use, whole, None, proceed)  # One pass costs less than two.
             known[now.in_use.kind] = Output(*(rows_of(part, frames.fresh) for part in every))
         now, outputs = self._run(now, x, look.spectra, known, proceed)
@@ -86,10 +93,10 @@ class Selector:
     def _limit(self, x: Tensor) -> int:
         return max(self.window, 4 * len(x))
 
-    def _is_held(self, correction: Correction, x: Tensor) -> bool:
+    def _is_held(self, now: Progress, correction: Correction, x: Tensor) -> bool:
         """Whether this batch goes unmeasured, as ever more do while the window fills."""
         period = min(self.refresh, 1 + correction.size // max(64, 4 * len(x)))
-        return correction.kind == Kind.NONE or self.context.clock % period > 0
+        return correction.kind == Kind.NONE or (now.batches - 1) % period > 0
 
     def _watched(self, now: Progress, frozen: Output) -> Progress:
         if self.confidence is None:
@@ -121,7 +128,7 @@ class Selector:
         entrants, outputs = [], {}
         for entrant in now.entrants:
             correction = entrant.correction
-            if self._is_held(correction, x):
+            if self._is_held(now, correction, x):
                 output = known.get(correction.kind) or self.corrector.held(correction, x, spectra, proceed)
                 if correction.kind == Kind.NONE:
                     correction = correction._replace(size=min(correction.size + len(x), self._limit(x)))
@@ -136,8 +143,10 @@ class Selector:
     def _judged(self, now: Progress, frames: Frames, outputs: dict[int, Output]) -> Progress:
         assert self.judge is not None
         positions = [self.context.position + row for row in frames.fresh]
-        ballots = now.ballots.cast(positions, {kind: output.logits for kind, output in outputs.items()})
+        ballots = now.ballots
+        if not current_records().get(RowsSetAside):
+            ballots = ballots.cast(positions, {kind: output.logits for kind, output in outputs.items()})
         entrants, seen = now.entrants, now.entrants[0].seen
-        if seen // ROUND > (seen - len(positions)) // ROUND or seen >= self.trial:
+        if seen // ROUND > (seen - len(positions)) // ROUND or seen >= max(2, self.trial):
             entrants = self.judge.standings(entrants, ballots.credit, self.trial)
         return now._replace(entrants=entrants, ballots=ballots)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ofu.engine.context import Context
+from ofu.inputs.screening import holds_scores
 from ofu.methods.auto.image_watch import InputStudy
 from ofu.methods.auto.layer_match import LayerStudy
 from ofu.nn.network import Output
+from ofu.nn.scores import finite_masks
 
 
 def study(context: Context, use_layers: bool) -> dict[str, Any]:
@@ -23,6 +25,8 @@ def study(context: Context, use_layers: bool) -> dict[str, Any]:
 
         def run(x: Tensor, labels: Tensor) -> Output:
             labels = labels.clamp(0, context.classes - 1)  # `held_out` names such a fault after the pass.
+            if context.network.readout.masked and holds_scores(context.network.model, x):
+                x = finite_masks(x)
             inputs.add(x, labels)
             return layers.add(x, labels) if layers else context.run(x)
 

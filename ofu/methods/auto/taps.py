@@ -32,11 +32,17 @@ def find_sites(network: Network) -> list[str]:
     return [name for name, m in modules.items() if isinstance(m, Weighted) and name != network.head_name]
 
 
+def _no_fused_path(*_: Any) -> None:
+    """torch's transformer layers skip their linear layers' `forward`, unless one of them has a hook."""
+
+
 def install_taps(model: nn.Module, names: list[str], undo: ExitStack) -> None:
     """Until `undo`, these layers obey `tapped`. Outside that block they work as ever."""
     for site, name in enumerate(names):
         layer = model.get_submodule(name)
         own = vars(layer)
+        if isinstance(layer, nn.Linear):
+            undo.enter_context(layer.register_forward_pre_hook(_no_fused_path))
         if "forward" in own:
             undo.callback(own.update, forward=own["forward"])
         else:

@@ -179,7 +179,7 @@ class Guard(Adapter):
 
     def export(self, network: Network) -> None:
         if self.suspended:
-            network.model = copy_of(self.context.shared.model)
+            network.replace_model(copy_of(self.context.shared.model))
 
     def load_state(self, state: dict[str, Any]) -> None:
         super().load_state(state)

@@ -198,3 +198,31 @@ def test_auto_on_the_open_world_reference_stream(shared):
     adapter = ofu.Online(model, val=val, channels_last=True)
     assert accuracy(run(adapter, x, 64), y) >= 0.785
     assert adapter.signals["guard_events"] == 0
+
+
+def test_the_layers_of_torchs_own_transformer_are_corrected():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        block = nn.TransformerEncoderLayer(64, 2, 16, 0, batch_first=True)
+        model = nn.Sequential(nn.Flatten(2), block, nn.Flatten(), nn.Linear(192, 3)).eval()
+    adapter = ofu.Online(model, [norm := ofu.callbacks.PriorMatchedNorm(trial=0)], val=VAL)
+    assert adapter.prior is not None and norm.layers.names == ["1.linear1", "1.linear2"]
+
+
+def test_a_black_box_may_mask_a_class():
+    scores = torch.cat([toys.model()(VAL[0]), torch.full((600, 1), -torch.inf)], 1).detach()
+    logits = run(ofu.Online(nn.Identity(), val=(scores, VAL[1])), scores[:96])
+    assert logits[:, 3].isneginf().all() and accuracy(logits, VAL[1][:96]) > 0.7
+
+
+@pytest.mark.filterwarnings("ignore::ofu.OfuWarning")
+@pytest.mark.parametrize(("count", "trial"), [(1, 256), (600, 1)])
+def test_one_image_is_enough_for_val_or_for_a_trial(count, trial):
+    adapter = ofu.Online(toys.model(), val=(VAL[0][:count], VAL[1][:count]), trial=trial)
+    assert run(adapter, spoilt(VAL[0][:40]), 1).isfinite().all()
+
+
+def test_a_correction_goes_on_being_measured_when_new_scenes_come_on_odd_batches():
+    adapter, x = ofu.Online(toys.model(), val=VAL, trial=0), spoilt(VAL[0][:120])
+    run(adapter, torch.cat([torch.zeros(1, 3, 8, 8), x.repeat_interleave(2, 0)]), 1)
+    assert adapter.signals["correction_window"] > 75
