@@ -39,7 +39,7 @@ def decoding() -> Table:
 
 
 def outside() -> Table:
-    methods = ("frozen", "flhftl", "auto", "tent")
+    methods = ("frozen", "flhftl", "tent")
     return [["Model", "Stream", "Frozen", *(f"`{name}`" for name in methods[1:])]] + [
         [model, stream, *(spread(list(runs.get(name, {}).values())) for name in methods)]
         for model, streams in load("outside_models.json").items()
