@@ -51,7 +51,7 @@ def made_once(tmp_path_factory):
                 folder.mkdir()
                 fill(folder)
                 done.touch()
-        return shutil.copytree(folder, own / name)
+        return shutil.copytree(folder, own / name, symlinks=True)
 
     return copy
 

@@ -44,7 +44,7 @@ def sweep_tables(folders: Sequence[Path]) -> Iterator[str]:
 
     The estimate is the method's own, made without the labels, for the stream's latest images.
     """
-    heading = ["Method", "error %", "frozen %", "gain", "estimated error %", "seeds"]
+    heading = ["Method", "error %", "frozen %", "gain", "latest error %, estimated", "seeds"]
     for group in group_runs(find_runs(folders)[0]):
         rows = [
             [

@@ -150,7 +150,9 @@ class Context:
         accuracy = float((embedded.logits.argmax(1) == labels).float().mean())
         if accuracy <= min(0.5, max(0.05, 3 / self.classes)) and not self.shared.checked:
             message = f"The model errs {1 - accuracy:.0%} on {part}."
-            advice = "Check the order of the classes, and the inputs' mean, std and size."
+            advice = (
+                "Check the order of the classes, and the inputs' mean, std and size, or train it for longer."
+            )
             warnings.warn(f"{message} {advice}", OfuWarning, stacklevel=3)
 
     def warn_of_missing_classes(self) -> None:

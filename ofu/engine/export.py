@@ -133,7 +133,8 @@ def write(context: Context, network: Network, x: Tensor | None, path: str | Path
     ):
         raise NotNow(
             "Cannot export: the correction needs layers that the model lacks, to filter shifted images or "
-            "for what labels have taught, so weights alone cannot hold it. Use a name that ends in .onnx."
+            "for what labels have taught, so weights alone cannot hold it. Use a name that ends in .onnx. "
+            "A new run with spectrum=false has no filter."
         )
     save_weights(network.model, path)
 

@@ -16,7 +16,8 @@ from ofu.report.logs import Columns, Prediction, read_metrics, read_predictions
 from ofu.storage import check_stamp
 
 RUN_FILES = {"summary.json", "progress.json", "predictions.csv", "adapter.ckpt", "error.txt", "job.json"}
-TRAINING_FILES = {"model.ckpt", "last.ckpt"}
+OTHER_FILES = {"model.ckpt", "last.ckpt", "status.json"}
+"""These mark the folder of a training, or of a served stream."""
 CURVE_ROWS = 1000
 PARTS = {"ssl": "", "ods": "ods="}
 """What can be added to a method, and what precedes its value in a label."""
@@ -169,7 +170,7 @@ def find_runs(folders: Iterable[str | Path], in_progress: bool = False) -> tuple
             seen.add(path.resolve())
             below[:] = sorted(child for child in below if not child.startswith("."))
             if RUN_FILES.isdisjoint(files) or (
-                TRAINING_FILES.intersection(files) and "summary.json" not in files
+                OTHER_FILES.intersection(files) and "summary.json" not in files
             ):
                 continue
             try:

@@ -167,7 +167,13 @@ def test_the_export_predicts_as_the_adapter_would_next(outside, name, toy_folder
 
 def test_an_export_refused_after_the_stream_loses_no_results(outside, tmp_path):
     torch.save(toys.model().state_dict(), tmp_path / "w.pt")
-    job = ["method=auto", "corruption=contrast", "stream.steps=20", f"export={tmp_path / 'new.pt'}"]
+    job = [
+        "method=auto",
+        "method.trial=0",
+        "corruption=contrast",
+        "stream.steps=20",
+        f"export={tmp_path / 'new.pt'}",
+    ]
     assert "spectrum=false" in outside(tmp_path / "w.pt", *job, how=refused)
     assert list(tmp_path.glob("**/summary.json")) and not (tmp_path / "new.pt").exists()
     assert "new run" in outside(tmp_path / "w.pt", *job, "stream.steps=21", "resume=true", how=refused)

@@ -91,6 +91,9 @@ def project(made_once):
     """A working directory with the official data sets in it, and the small models trained."""
 
     def fill(root):
+        # A job is known by where its data lies, so every worker's copy links to the same folder.
+        (data := root.with_name("official-data")).mkdir(exist_ok=True)
+        (root / "data").symlink_to(data)
         for name in ("cifar10", "cifar100", "stl10", "cinic10", "eurosat"):
             official.WRITERS[name](root / "data")
         with contextlib.chdir(root):

@@ -250,7 +250,11 @@ def test_a_cache_that_cannot_be_written_is_done_without(adapt, tmp_path, monkeyp
 
 def test_ctrl_c_in_training(train, monkeypatch):
     monkeypatch.setattr(Classifier, "on_train_batch_end", lambda *_: os.kill(os.getpid(), signal.SIGINT))
-    result = attempt(*train)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        result = attempt(*train)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert (result.code, "Traceback" in result.err, "Epoch" in result.out) == (130, False, False)
 
 

@@ -209,17 +209,19 @@ class Streams:
         try:
             for leftover in folder.glob(".*.part"):  # Of a server that was killed while it saved.
                 leftover.unlink()
-            if (folder / STATE).exists():
-                self._load(name)
+            carried_over = (folder / STATE).exists() and self._load(name)
         except BaseException:
             lock.release()
             raise
         try:
-            return _Owned(name, lock, Journal(folder, read_status(folder)))
+            # The images that waited for a label were the old model's, and can no longer take one.
+            saved = read_status(folder) | ({"review": []} if carried_over else {})
+            return _Owned(name, lock, Journal(folder, saved))
         except OfuError:  # The stream is new, or has lost only its page.
             return _Owned(name, lock, Journal(folder, {}))
 
-    def _load(self, name: str) -> None:
+    def _load(self, name: str) -> bool:
+        """Whether anything was dropped to make the stream fit this model."""
         folder = self.folder(name)
         try:
             dropped = self.fleet.load_stream(name, folder / STATE, carry_over=self.settings.carry_over)
@@ -233,6 +235,7 @@ class Streams:
             log.warning(
                 "The stream %r is carried over to this model. It dropped: %s.", name, "; ".join(dropped)
             )
+        return bool(dropped)
 
     def _status(self, name: str) -> dict[str, Any]:
         self._current, stream = self._owned[name], self.fleet[name]

@@ -27,7 +27,9 @@ class HeadLearner:
         self.at_source: list[float] | None = None
         """None if no head is to be fitted."""
         name = f"unsureness {kind}"
-        if capacity > IMAGES_A_CLASS * context.classes and context.can_remember(name):
+        # A black box's features are its scores, which hold no clusters that it has not seen already.
+        possible = context.network.head_name is not None and capacity > IMAGES_A_CLASS * context.classes
+        if possible and context.can_remember(name):
             self.at_source = context.remember(
                 name,
                 lambda: study_head(
