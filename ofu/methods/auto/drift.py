@@ -103,6 +103,10 @@ class Window(NamedTuple):
         chance = 2 * len(frame.reach) * (1 / self.size.clamp_min(1) + frame.error)
         return (self.moments[0].square() / (chance + 2 * frame.reach + SHIFT_TOLERANCE)).sum().sqrt()
 
+    def is_near(self, other: "Window") -> bool:
+        """Whether its mean lies nearer to the other's than half that one's distance from the source."""
+        return bool((self.moments[0] - other.moments[0]).norm() < other.moments[0].norm() / 2)
+
     def mixes_sources(self, frame: Frame) -> bool:
         """Whether the latest images take turns between two groups: one like the source, and one far off."""
         if self.size < RECENT:

@@ -50,7 +50,7 @@ class Selector:
         look = watch.look(x)
         seen, change = now.seen.advance(look.coordinates, watch.frame, self._limit(x))
         distance, changed = torch.stack([seen.shift(watch.frame), change]).tolist()
-        goes_on, frozen = now.shifted and not changed, None
+        goes_on, frozen, earlier = now.shifted and not changed, None, now.seen
         now = now._replace(seen=seen, distance=distance, batches=now.batches + 1)
         now = now._replace(doubt=0.0) if changed else now
         if distance <= (RELEASE if goes_on else 1) and not (goes_on and now.alarmed):
@@ -59,7 +59,10 @@ class Selector:
             now = self._watched(now, frozen)
             if not now.alarmed:
                 return Outcome(self._unshifted(now, frozen), frames), output
-        before = now.in_use.kind if goes_on else None
+        # Under a large shift, a jump of the class mix can pass for a change of the images. The frozen
+        # model's features stay comparable across so small a step, and are worth keeping.
+        comparable = goes_on or (now.shifted and now.in_use.kind == Kind.NONE and seen.is_near(earlier))
+        before = now.in_use.kind if comparable else None
         now = self._entered(now, goes_on)
         known, every = {} if frozen is None else {int(Kind.NONE): frozen}, None
         if (

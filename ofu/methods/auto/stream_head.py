@@ -93,7 +93,7 @@ def fit_head(
     graph = neighbours.nearest(features)
     doubts = neighbours.unsureness(scores, graph).tolist()
     usual = max(at_source[0] / (doubts[0] + 1e-9), sum(at_source) / (sum(doubts) + 1e-9))
-    need = (1 - usual) * min(1, float(neighbours.variety(scores.softmax(1))) / 0.9)
+    need = (1 - usual) * min(1, float(neighbours.variety(scores.softmax(1))) / 0.6)
     if not need > 0:
         return None
     weight = need * spare / (len(scores) + 32)
