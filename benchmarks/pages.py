@@ -17,9 +17,10 @@ NUMERIC = re.compile(r"[*+\-−–]*(\d|$)")
 
 
 def markdown(rows: list[list[object]]) -> str:
-    """A table in which the columns of figures are aligned to the right."""
+    """A table in which the columns of figures are aligned to the right. One with no rows says so."""
     head, *body = ([str(cell) for cell in row] for row in rows)
-    columns = zip(*body, strict=True) if body else [()] * len(head)
+    body = body or [["Not run", *"–" * (len(head) - 1)]]
+    columns = zip(*body, strict=True)
     rule = ["--:" if all(map(NUMERIC.match, column)) else "---" for column in columns]
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *body))
 

@@ -97,17 +97,6 @@ def harm() -> Table:
     return rows
 
 
-def models() -> Table:
-    names = {"groupnorm": "GroupNorm", "layernorm": "A transformer", "norm-free": "No normalisation"}
-    found = load("auto_models.json")
-    columns = [f"{mix} {images}" for images in ("clean", "corrupted") for mix in ("skewed", "balanced")]
-    rows: Table = [["Network", *(column.capitalize().replace(" ", ", ") for column in columns)]]
-    for name, errors in found.items():
-        cells = ("{:.1f} → {:.1f}".format(*errors[column]) for column in columns)
-        rows.append([names.get(name, "A black box's logits"), *cells])
-    return rows
-
-
 def guard() -> Table:
     rows: Table = [["Stream", "Method", "Frozen", "Error", "Alarms"]]
     for stream, found in load("auto_guard.json").items():
