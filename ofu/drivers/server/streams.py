@@ -215,7 +215,7 @@ class Streams:
             raise
         try:
             # The images that waited for a label were the old model's, and can no longer take one.
-            saved = read_status(folder) | ({"review": []} if carried_over else {})
+            saved = {**read_status(folder), "review": []} if carried_over else read_status(folder)
             return _Owned(name, lock, Journal(folder, saved))
         except OfuError:  # The stream is new, or has lost only its page.
             return _Owned(name, lock, Journal(folder, {}))
