@@ -32,6 +32,11 @@ class _Weighed(NamedTuple):
     log_ratio: Tensor
 
 
+def _believed(shift: Tensor, suspect: Tensor) -> Tensor:
+    """From 0 for a shift of the mix that a bias could explain, to 1 for a much larger one."""
+    return (1 - (suspect / shift.clamp_min(1e-12)) ** 4).clamp_min(0).float()
+
+
 class CautiousReweight(Reweight):
     """`Reweight` for a stream whose images may have shifted too.
 
@@ -40,8 +45,8 @@ class CautiousReweight(Reweight):
     and the reweighting fades out as the marginal's shift falls to what their misfit could have caused.
 
     While a `PriorMatchedNorm` before it finds the images shifted, it also fits a head to the stream's own
-    clusters. Changes of the mix are then followed in full, since a bias does not change from batch to batch,
-    and only the lasting part of the skew is doubted.
+    clusters. Changes of the mix are then followed, since a bias does not change from batch to batch, and
+    the doubt falls on the lasting part of the skew.
 
     Args:
         estimator: A `LikelihoodTracker` or `MLLS`.
@@ -56,6 +61,10 @@ class CautiousReweight(Reweight):
     MEMORY = 256
     MOST_SUSPECT = 0.2
     """Matching the layers removes most of the bias, however unsure the predictions remain."""
+    MOST_LASTING_BIAS = 0.3
+    """A lasting skew far beyond this is real, unless the fitted head has grounds to doubt it."""
+    MOST_WANDER = 0.1
+    """While the estimate settles on a bias, it moves by about this much with no change of the mix."""
 
     def __init__(
         self, estimator: Estimator, floor: float = 0.01, calibration: str = "bias", feature_memory: int = 1024
@@ -89,16 +98,34 @@ class CautiousReweight(Reweight):
             return False
         return self.norm.removes_bias_at(outcome.after) if outcome else self.norm.removes_bias
 
-    def _trust(self, marginal: Tensor, removes_bias: bool) -> Tensor:
-        suspect = self.suspect.clamp_max(self.MOST_SUSPECT) if removes_bias else self.suspect
-        shift = total_variation(marginal, self.context.source_prior)
-        return (1 - (suspect / shift) ** 4).clamp_min(0).float()
-
-    def _followed(self, marginal: Tensor, log_ratio: Tensor, head: StreamHead | None, deep: bool) -> Tensor:
-        """The part of the marginal's `log_ratio` to the source's that is believed."""
+    def _trust(self, head: StreamHead | None, removes_bias: bool) -> Tensor:
+        """The share that is believed of the lasting skew, or of the whole skew if none is being measured."""
+        prior = self.context.source_prior
+        if not self.learner.size:
+            return _believed(total_variation(self.marginal, prior), self._suspect(removes_bias))
+        suspect = self._suspect(removes_bias).clamp_max(self.MOST_LASTING_BIAS)
+        believed = _believed(total_variation(self.learner.lasting, prior), suspect)
         if head is None:
-            return log_ratio * self._trust(marginal, deep)[..., None]
-        return log_ratio - head.bias_share * self._log_ratio(self.learner.lasting)
+            return believed
+        # The misfit is that of the network's own scores, and says nothing against the fitted head's.
+        return (head.weight + (1 - head.weight) * believed).clamp_max(1 - head.bias_share)
+
+    def _suspect(self, removes_bias: bool) -> Tensor:
+        return self.suspect.clamp_max(self.MOST_SUSPECT) if removes_bias else self.suspect
+
+    def _followed(
+        self, marginal: Tensor, log_ratio: Tensor, head: StreamHead | None, removes_bias: bool
+    ) -> Tensor:
+        """The part of the marginal's `log_ratio` to the source's that is believed."""
+        if not self.learner.size:
+            shift = total_variation(marginal, self.context.source_prior)
+            return log_ratio * _believed(shift, self._suspect(removes_bias))[..., None]
+        lasting = self._log_ratio(self.learner.lasting)
+        change = log_ratio - lasting
+        if not removes_bias:
+            wander = self.suspect.clamp_max(self.MOST_WANDER) * (1 if head is None else 1 - head.weight)
+            change = change * _believed(total_variation(marginal, self.learner.lasting), wander)[..., None]
+        return change + self._trust(head, removes_bias) * lasting
 
     def refine(self, step: Step) -> Tensor:
         outcome = step.records.get(Outcome)
@@ -143,7 +170,7 @@ class CautiousReweight(Reweight):
 
     def signals(self) -> dict[str, Tensor | float]:
         head = self.learner.head
-        trust = self._trust(self.marginal, self._removes_bias()) if head is None else 1 - head.bias_share
+        trust = self._trust(head, self._removes_bias())
         return {"trust": trust, "head_weight": 0.0 if head is None else head.weight}
 
     def export(self, network: Network) -> None:

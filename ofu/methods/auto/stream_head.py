@@ -74,13 +74,24 @@ def study_head(val: Embedded, calibration: Calibration, prior: Tensor) -> list[f
     return (neighbours.unsureness(scores, graph) * (0.6 + 0.2 * points_lost).clamp(0.7, 1)).tolist()
 
 
+def _need(lost: float, doubt: float, disagreement: float) -> float:
+    """From 0 to 1, given the share of the network's doubt that the shift has caused, and its `unsureness`.
+
+    Neighbours can only add what the network's head does not know already. If they agree more often than
+    it is sure, its doubt comes from classes that overlap, and no other head would do better. If they
+    disagree far more often, it cuts through clusters, even if it did so on source images too.
+    """
+    informative = min(1, disagreement / (0.9 * doubt + 1e-9)) ** 2
+    return max(0, lost * informative, min(1, 4 * (disagreement - doubt - 0.05)))
+
+
 def fit_head(
     rows: Rows, calibration: Calibration, prior: Tensor, at_source: list[float], skew: float
 ) -> StreamHead | None:
     """The head for these images, or None if the network's own does as well on them.
 
     The labels always start from the network's own predictions, so one fit cannot feed the next. The weight
-    grows with the memory, and with how much less sure the network is here than `at_source`. It falls
+    grows with the memory and with the `_need`, for which `at_source` is the usual unsureness. It falls
     when few classes are predicted, since the clusters then say little about the others.
 
     `skew` is the total variation from `prior` that remains once a correction has removed most of the shift's
@@ -93,8 +104,8 @@ def fit_head(
     graph = neighbours.nearest(features)
     doubts = neighbours.unsureness(scores, graph).tolist()
     usual = max(at_source[0] / (doubts[0] + 1e-9), sum(at_source) / (sum(doubts) + 1e-9))
-    need = (1 - usual) * min(1, float(neighbours.variety(scores.softmax(1))) / 0.6)
-    if not need > 0:
+    varied = min(1, float(neighbours.variety(scores.softmax(1))) / 0.6)
+    if not (need := varied * _need(1 - usual, *doubts)) > 0:
         return None
     weight = need * spare / (len(scores) + 32)
     suspicion = min(1, max(max(doubts) / (skew + 1e-9), (1 - usual) / RUINED)) ** 4
@@ -103,4 +114,5 @@ def fit_head(
     offset = weight * (offset + prior.log() + (1 - weight) * offsets)
     if not (matrix.sum() + offset.sum()).isfinite():
         return None
-    return StreamHead(weight, weight * matrix, offset, 0.8 * need * suspicion * min(1, 2 * max(doubts)))
+    bias_share = 0.8 * max(need, varied * (1 - usual)) * suspicion * min(1, 2 * max(doubts))
+    return StreamHead(weight, weight * matrix, offset, bias_share)

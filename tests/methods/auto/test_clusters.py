@@ -9,6 +9,7 @@ from torch import nn
 
 import ofu
 import toys
+from ofu.maths.calibration import Calibration
 from ofu.methods.auto import neighbours, stream_head
 from ofu.methods.auto.ballots import Ballots
 from ofu.methods.auto.layer_match import LayerMatch
@@ -152,3 +153,30 @@ def test_late_labels_can_overturn_a_trial():
     assert adapter.signals["correction"] == 2
     adapter.label(range(160), frozen[:160])  # The stream does hold only the class that the frozen model sees.
     assert error(run(adapter, x[160:]), frozen[160:]) < 0.1 and adapter.signals["correction"] != 2
+
+
+def fitted_weight(features, logits, at_source):
+    plain = Calibration(torch.ones(()), torch.zeros(4))
+    rows = neighbours.Rows(features, logits)
+    head = stream_head.fit_head(rows, plain, torch.full((4,), 0.25), at_source, 0.0)
+    return 0.0 if head is None else head.weight
+
+
+def test_a_head_that_cuts_through_clusters_is_replaced_though_it_was_as_unsure_at_source():
+    labels = torch.arange(400) % 4
+    logits = 4 * (torch.eye(4)[labels] + normal(400, 4, seed=3))
+    assert fitted_weight(clusters(labels, 2), logits, at_source=[1.0, 1.0]) > 0.8
+
+
+def test_a_head_that_is_unsure_but_follows_the_clusters_is_kept():
+    labels = torch.arange(400) % 4
+    assert fitted_weight(clusters(labels, 2), torch.eye(4)[labels], at_source=[0.01, 0.01]) < 0.01
+
+
+def test_a_shifts_bias_toward_one_class_is_not_amplified():
+    """The model is as sure as it was, so the fitted head has little say, and the class mix has not moved."""
+    (head, _), labels = linear_problem(), torch.arange(1920) % 4
+    sources = [2 * torch.eye(4, 12)[labels] + normal(1920, 12, seed=seed) for seed in (1, 2)]
+    x = sources[1] + 0.8 * torch.eye(12)[0] + 3 * torch.eye(12)[-1]
+    adapter = ofu.Online(nn.Sequential(head), val=(sources[0], labels))
+    assert error(run(adapter, x), labels) < error(head(x), labels) + 0.005
