@@ -77,12 +77,13 @@ def study_head(val: Embedded, calibration: Calibration, prior: Tensor) -> list[f
 def _need(lost: float, doubt: float, disagreement: float) -> float:
     """From 0 to 1, given the share of the network's doubt that the shift has caused, and its `unsureness`.
 
-    Neighbours can only add what the network's head does not know already. If they agree more often than
-    it is sure, its doubt comes from classes that overlap, and no other head would do better. If they
-    disagree far more often, it cuts through clusters, even if it did so on source images too.
+    Neighbours can only add what the network's head does not know already. If they disagree much less often
+    than it doubts, its doubt comes from classes that overlap, and no other head would do better. If they
+    disagree often, it cuts through clusters, even if it did so on source images too.
     """
-    informative = min(1, disagreement / (0.9 * doubt + 1e-9)) ** 2
-    return max(0, lost * informative, min(1, 4 * (disagreement - doubt - 0.05)))
+    ratio = disagreement / (doubt + 1e-9)
+    cutting = min(1, (ratio - 0.6) / 0.3) * min(1, disagreement / 0.3)
+    return max(0, lost * min(1, ratio / 0.9) ** 2, 0.8 * cutting)
 
 
 def fit_head(
