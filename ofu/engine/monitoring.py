@@ -18,9 +18,11 @@ def make_monitor(
     context: Context, adapters: Sequence[Adapter], on_alert: Callable[[Alert], object] | None
 ) -> Monitor:
     setup, uses_val = context.setup, any("val" in adapter.needs for adapter in adapters)
+    reference = _reference(context)
     monitor = Monitor(
         context.classes,
-        _reference(context),
+        reference,
+        source_prior=None if reference is None else context.source_prior,
         device=context.device,
         names=setup.classes,
         label_memory=setup.label_memory,

@@ -4,13 +4,14 @@ On images like the source's, a calibrated method's confidence is that chance, wh
 shift it is too high. One amount, the overconfidence, is then taken off the log-odds of all the latest images.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ofu.monitor.interval import interpolate, repetition
-from ofu.monitor.memory import Rows, directions, tail, unpack
+from ofu.monitor.memory import Rows, directions, lengthen, tail, unpack
 from ofu.monitor.records import Served
 from ofu.monitor.reference import Reference
 
@@ -21,8 +22,12 @@ SHIFTED = 0.92
 NEIGHBOURS = 5
 LEAST_CLASSMATES = 2 * NEIGHBOURS
 """With fewer recent images predicted as its class, an image's neighbours would differ from it anyway."""
-PER_DISORDER = 0.8
-PER_BOLDNESS = 3.0
+PER_DISORDER, PER_SKEW = 0.7, 0.5
+"""Under a large shift, the errors that come with `disorder` beyond the method's doubt, and with `skew`."""
+SKEW_PER_DOUBT = 2.0
+"""Bias leaves a network unsure. A skew beyond this multiple of its doubt is the stream's own class mix."""
+SMALL_SHIFT, LARGE_SHIFT = 0.9, 0.75
+"""Between these mean likenesses, those errors come to count in full."""
 PER_UNLIKENESS = {True: 0.15, False: 0.55}
 """The accuracy lost with the likeness, under a method that fits its confidence to the stream, or another."""
 OFFSETS = torch.linspace(0, 8, 33)
@@ -35,21 +40,29 @@ def shifted(likeness: Tensor) -> float:
     return min(1, max(0, (FAMILIAR - noise - float(likeness.mean())) / (FAMILIAR - SHIFTED)))
 
 
-def overconfidence(rows: Rows, classes: int, recent: Callable[[], Rows] | None) -> float:
+def overconfidence(rows: Rows, prior: Tensor, recent: Callable[[], Rows] | None) -> float:
     """In log-odds, from the columns `odds`, `own_confidence` and `likeness` of the latest images.
 
-    A method that fits its confidence to the stream has made up for much of the lost likeness. It is checked
-    against the network's own answers instead, for which `recent` gives the rows that `disorder` needs.
+    A method that fits its confidence to the stream has made up for much of the lost likeness. Two kinds of
+    error escape it: scattered ones, which show as `disorder`, and whole groups of images in a wrong class,
+    which show as `skew` from the source's class mix `prior`. `recent` gives the rows that these need.
     """
     if not (shift := shifted(rows["likeness"])):
         return 0.0
-    doubt = 1 - float(rows["odds"].sigmoid().mean())
-    excess = PER_UNLIKENESS[recent is not None] * (1 - float(rows["likeness"].mean()))
-    if recent is not None:
-        error, judged = disorder(recent(), len(rows["odds"]), classes)
-        own_doubt = 1 - float(rows["own_confidence"].float().mean())
-        boldness = own_doubt * max(0, own_doubt - doubt)
-        excess = max(excess, PER_DISORDER * judged * (error - doubt) + min(0.15, PER_BOLDNESS * boldness))
+    doubt, likeness, classes = (
+        1 - float(rows["odds"].sigmoid().mean()),
+        float(rows["likeness"].mean()),
+        len(prior),
+    )
+    excess = PER_UNLIKENESS[recent is not None] * (1 - likeness)
+    if recent is not None and likeness < SMALL_SHIFT:
+        past, own_doubt = recent(), 1 - float(rows["own_confidence"].float().mean())
+        error, judged = disorder(past, len(rows["odds"]), classes)
+        predictions = lengthen(past, classes).exp()
+        scattered = PER_DISORDER * judged * max(0, error * openness(predictions) - doubt)
+        grouped = PER_SKEW * min(skew(predictions, prior), SKEW_PER_DOUBT * own_doubt)
+        large = min(1, (SMALL_SHIFT - likeness) / (SMALL_SHIFT - LARGE_SHIFT))
+        excess = max(excess, large * math.hypot(scattered, grouped))
     lowered = 1 - (rows["odds"] - OFFSETS[:, None]).sigmoid().mean(1)
     return interpolate(min(doubt + shift * excess, 1 - 1 / classes), lowered, OFFSETS)
 
@@ -72,6 +85,29 @@ def disorder(recent: Rows, count: int, classes: int) -> tuple[float, float]:
     return float((own[nearest] != own[rows, None]).float().mean()) / by_chance, len(rows) / min(
         count, len(own)
     )
+
+
+def openness(predictions: Tensor, run: int = 32) -> float:
+    """How often two images of one short run differ in class, over how often any two do.
+
+    A method that follows a moving class mix rules out the rest of the network's confusions.
+    """
+    if len(predictions) < 2 * run:
+        return 1.0
+    mixes = predictions[len(predictions) % run :].unflatten(0, (-1, run)).mean(1)
+    return float((1 - mixes.square().sum(1).mean()) / (1 - mixes.mean(0).square().sum()).clamp_min(1e-6))
+
+
+def skew(predictions: Tensor, prior: Tensor) -> float:
+    """The total variation between the method's mean prediction and `prior`, less what chance explains.
+
+    If the class mix had not changed, at least this share of the predictions would be wrong (Lu et al.,
+    https://arxiv.org/abs/2305.15640).
+    """
+    if not (count := len(predictions)):
+        return 0.0
+    gaps = predictions.mean(0) - prior
+    return float((gaps.square() - prior / count).clamp_min(0).sqrt().sum()) / 2
 
 
 def frozen_lead(served: Served, reference: Reference) -> Tensor:

@@ -15,6 +15,8 @@ RECENT = 1024
 """The features of this many images are kept, so that they can be reviewed and their labels can teach."""
 WIDTH = 512
 """Wider features are folded to this many values."""
+AXES = 32
+"""Labelled images are compared with others along this many principal axes."""
 TOP = 16
 """Of an image's logits, this many of the largest are kept."""
 NONE = -1
@@ -116,9 +118,27 @@ def unpack(rows: Rows) -> Tensor:
     return rows["features"] * rows["size"]
 
 
-def directions(features: Tensor, centre: Tensor) -> Tensor:
-    """Unit vectors from `centre`, whose inner products say how alike two images are."""
-    return F.normalize(features - centre, dim=1)
+def directions(features: Tensor, centre: Tensor, axes: Tensor | None = None) -> Tensor:
+    """Unit vectors from `centre`, along any `axes`, whose inner products say how alike two images are."""
+    return F.normalize(features - centre if axes is None else (features - centre) @ axes, dim=1)
+
+
+def principal_axes(features: Tensor) -> Tensor:
+    """(D, at most `AXES`): the directions of most variance, each as long as the root of its deviation.
+
+    Classes differ along a few such directions. Over all of many features, noise makes any two images look
+    unlike. They are found by subspace iteration (Halko et al., https://arxiv.org/abs/0909.4061).
+    """
+    centred = features - features.mean(0)
+    centred = centred / centred.abs().max().clamp_min(1e-20)
+    width = centred.shape[1]
+    basis = torch.randn(width, min(AXES, width), generator=generator("axes"))
+    for _ in range(2):
+        basis = torch.linalg.qr(centred.T @ (centred @ basis)).Q
+    projected = centred @ basis
+    variances, turn = torch.linalg.eigh(projected.T @ projected / len(centred))
+    # The floor keeps an axis along which these images happen not to vary.
+    return basis @ turn * (variances + 1e-4 * variances.max() + 1e-12) ** 0.25
 
 
 def shorten(logits: Tensor) -> Rows:

@@ -62,6 +62,7 @@ class Monitor:
     Args:
         classes: The number of classes.
         reference: From validation data. Without it, there is no estimate of accuracy until labels come.
+        source_prior: The class mix that the model was trained under. By default it is even.
         device: Where the stream's tensors are.
         names: The classes' names, if labels may be given by name.
         label_memory: How many past images can still be labelled.
@@ -77,6 +78,7 @@ class Monitor:
         classes: int,
         reference: Reference | None = None,
         *,
+        source_prior: Tensor | None = None,
         device: torch.device = CPU,
         names: Sequence[str] | None = None,
         label_memory: int = LABEL_MEMORY,
@@ -92,6 +94,9 @@ class Monitor:
         self.classes, self.reference, self.device, self.names = classes, reference, device, names
         self.seed, self.on_alert, self.calibrates, self.teaches = seed, on_alert, calibrates, teaches
         self.calibrated = calibrated
+        self.source_prior = (
+            torch.ones(classes) / classes if source_prior is None else source_prior.float().cpu()
+        )
         self.history = History(label_memory)
         self.watch = Watch(None if reference is None else reference.accuracy)
         self.may_wait = device.type == "cpu"
@@ -192,9 +197,9 @@ class Monitor:
         if self.reference is not None and len(latest := history.scored(stand_ins=True)[-LATEST:]):
             rows = history.ledger.read(latest, "likeness", "own_confidence", "odds", "taught_gain")
             positions = history.with_features(self.space, stand_ins=True)
-            recent = partial(history.recent.read, positions, "features", "size", "own")
+            recent = partial(history.recent.read, positions, "features", "size", "own", "top", "classes")
             self.overconfidence = label_free.overconfidence(
-                rows, self.classes, recent if self.calibrates else None
+                rows, self.source_prior, recent if self.calibrates else None
             )
             history.ledger.write(latest, {"chance": readings.chances(rows, self.overconfidence)})
             window = history.ledger.read(history.scored(stand_ins=True)[-WINDOW:], "likeness")

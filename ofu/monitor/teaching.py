@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ofu.maths.simplex import clip
-from ofu.monitor.memory import Rows, directions, fold, lengthen, pack, unpack
+from ofu.monitor.memory import Rows, directions, fold, lengthen, pack, principal_axes, unpack
 
-AMPLITUDE = 12.0
+AMPLITUDE = 24.0
 """The prior variance of the residual at an image, in squared logits."""
 SHARPNESS = 3.5
 """How fast similarity falls with the cosine between two images' features."""
@@ -28,7 +28,7 @@ TAUGHT_CLASSES = 100
 """Of more classes than this, those that the labels say most about get a residual."""
 ITERATIONS = 10
 TRUSTING = 2
-TAUGHT = ("temperature", "centre", "anchors", "weights", "bias", "columns")
+TAUGHT = ("temperature", "centre", "axes", "anchors", "weights", "bias", "columns")
 
 
 class Correction(nn.Module):
@@ -37,6 +37,7 @@ class Correction(nn.Module):
     signs: Tensor | None
     temperature: Tensor
     centre: Tensor | None
+    axes: Tensor | None
     anchors: Tensor
     weights: Tensor
     bias: Tensor
@@ -47,7 +48,7 @@ class Correction(nn.Module):
         self.scale = scale
         self.register_buffer("signs", signs)
         for name in TAUGHT:
-            self.register_buffer(name, taught[name].clone() if taught else None)
+            self.register_buffer(name, taught[name].clone() if taught and name in taught else None)
 
     @property
     def is_scale(self) -> bool:
@@ -56,7 +57,7 @@ class Correction(nn.Module):
 
     def forward(self, features: Tensor, logits: Tensor) -> Tensor:
         if self.centre is not None:
-            units = directions(fold(features.float(), self.signs), self.centre)
+            units = directions(fold(features.float(), self.signs), self.centre, self.axes)
             residual = similarity(units, F.normalize(self.anchors.float(), dim=1)) @ self.weights + self.bias
             logits = logits / self.temperature + residual.index_select(1, self.columns)
         return logits * self.scale
@@ -69,20 +70,22 @@ def similarity(first: Tensor, second: Tensor) -> Tensor:
 
 def teach(examples: Rows, recent: Rows, classes: int, now: int) -> Rows:
     """The buffers of a `Correction`, from labelled `examples` and the `recent` images of the same space."""
-    centre = unpack(recent).mean(0)
-    anchors = pack(directions(unpack(examples), centre))["features"]
+    centre, axes = unpack(recent).mean(0), principal_axes(unpack(recent))
+    anchors = pack(directions(unpack(examples), centre, axes))["features"]
     units = F.normalize(anchors.float(), dim=1)
     logits, labels = lengthen(examples, classes), examples["label"].long()
     temperature = _temperature(logits, labels)
     logits, given, columns = _condensed(logits / temperature, labels)
     alike = similarity(units, units)
-    amplitude = AMPLITUDE * _locality(alike, logits.softmax(1), given)
+    # Flattened logits are easily overturned, so the residual shrinks with them.
+    amplitude = AMPLITUDE / temperature * _locality(alike, logits.softmax(1), given)
     age = (now - examples["position"]).float() / MIX_SPAN
-    mix_amplitude = MIX_AMPLITUDE * _unsteadiness(recent, classes)
+    mix_amplitude = MIX_AMPLITUDE / temperature * _unsteadiness(recent, classes)
     weights = mode(amplitude * alike + mix_amplitude * (-(age[:, None] - age).abs()).exp(), logits, given)
     return {
         "temperature": temperature,
         "centre": centre,
+        "axes": axes,
         "anchors": anchors,
         "weights": amplitude * weights,
         "bias": mix_amplitude * (-age).exp() @ weights,

@@ -120,3 +120,31 @@ def test_the_scale_makes_confidence_equal_accuracy(classes):
     assert (scale * logits).softmax(1).amax(1).mean() == pytest.approx(
         0.62 if classes < 40 else 0.5, abs=0.01
     )
+
+
+def test_skew_is_the_share_of_predictions_that_must_move_to_give_the_source_mix():
+    prior, names = torch.full((4,), 0.25), torch.eye(4)
+    lopsided = names[torch.tensor([0] * 7 + [1, 2, 3]).repeat(10_000)]
+    assert label_free.skew(lopsided, prior) == pytest.approx(0.7 - 0.25, abs=1e-3)
+    by_chance = torch.eye(1000)[torch.randint(1000, (1000,), generator=torch.Generator().manual_seed(0))]
+    assert label_free.skew(by_chance, torch.full((1000,), 0.001)) < 0.15  # The plain distance is 1/e.
+
+
+def test_openness_falls_as_runs_of_images_hold_fewer_classes():
+    steps = torch.arange(256)
+    for labels, expected in (steps % 4, 1), (steps % 2 + 2 * (steps // 128), 0.5 / 0.75), (steps // 64, 0):
+        assert label_free.openness(torch.eye(4)[labels]) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("width", [3, 200])
+def test_the_principal_axes_are_the_singular_vectors(width):
+    spreads = torch.cat([torch.tensor([16.0, 9.0, 4.0]), torch.full((width - 3,), 0.1)])
+    features = 5 + spreads * torch.randn(500, width, generator=torch.Generator().manual_seed(0))
+    _, values, vectors = torch.linalg.svd(features - features.mean(0), full_matrices=False)
+    axes = memory.principal_axes(features)[:, -3:].flip(1)
+    wanted = torch.diag((values[:3] / values[0]).sqrt())
+    torch.testing.assert_close((vectors[:3] @ axes).abs() / axes[:, 0].norm(), wanted, atol=2e-3, rtol=0)
+
+
+def test_the_principal_axes_of_identical_images_are_finite():
+    assert memory.principal_axes(torch.ones(1, 50)).isfinite().all()
