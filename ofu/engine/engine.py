@@ -1,91 +1,31 @@
-"""One stream: a method's adapters at work over a shared model, batch by batch. Every driver calls this."""
+"""A running stream that can be copied, saved, loaded and exported. Every driver calls this."""
 
-import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ofu import storage
 from ofu.engine import export, saving
 from ofu.engine.carry import carry_over
-from ofu.engine.context import Context
-from ofu.engine.lock import ReadWriteLock
 from ofu.engine.method import Method
-from ofu.engine.monitoring import make_monitor, served
-from ofu.engine.pool import Pool
-from ofu.engine.precision import Precision
-from ofu.engine.prediction import Prediction, Predictor
-from ofu.engine.records import ExportCheck, FailedBatch, Records, recording
+from ofu.engine.records import ExportCheck
+from ofu.engine.running import RunningStream
 from ofu.engine.saving import State
 from ofu.engine.shared import SharedModel
-from ofu.engine.weights import Weights, memory_kept, tensors_of
-from ofu.errors import OfuError, OfuWarning, check_number
-from ofu.inputs.rows import spread
-from ofu.inputs.screening import InputForm, Survey, check_batch, check_trainable
-from ofu.inputs.setup import Setup
-from ofu.inputs.source import Source, moved
-from ofu.maths.simplex import total_variation
-from ofu.monitor import Last, Receipt, check_ids
-from ofu.nn.modes import modes_restored
-from ofu.nn.network import Output, is_compiled
+from ofu.engine.weights import memory_kept
+from ofu.errors import OfuError
+from ofu.inputs.screening import InputForm, Survey
 from ofu.nn.sharing import sharing_copy
-from ofu.nn.state import copied, plain
-
-RECENT = 1000
-"""The running mean of predictions starts to forget after this many images."""
+from ofu.nn.state import copied
 
 
-class Engine:
-    """Adapts `model` in place. It starts at the first chance: from source data, a saved state or a batch.
+class Engine(RunningStream):
+    """Everything that takes a stream's state out of it, or puts one in."""
 
-    Any thread may call it. Calls that change the stream take turns, and predictions run side by side.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        method: Method,
-        setup: Setup,
-        precision: Precision,
-        channels_last: bool = False,
-        shared: SharedModel | None = None,
-    ) -> None:
-        self.model, self.method, self.setup, self.precision = model, method, setup, precision
-        self.adapters, self.lock, self.pool = method.adapters, ReadWriteLock(), Pool()
-        self.alters_model = any(adapter.alters_model for adapter in self.adapters)
-        self.compiled = is_compiled(model)
-        for adapter in self.adapters:
-            adapter.check(model)
-        if any(adapter.learns for adapter in self.adapters):
-            check_trainable(model)
-        with self.working():
-            self.shared = shared or SharedModel(model, setup, precision, channels_last)
-        self.blueprint: Method | None = None
-        """The method as it was before it started, for `sibling`."""
-        self.on_alert = setup.on_alert
-        self.started = self._warned = False
-        self.input_form: InputForm | None = None
-        """That of the latest batch."""
-        self._undo: ExitStack | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        self.close()
-        return self.__dict__
-
-    @property
-    def source(self) -> Source:
-        return self.shared.source
-
-    @property
-    def survey(self) -> Survey:
-        return self.shared.survey
-
-    def working(self) -> AbstractContextManager[None]:
-        return self.precision.working(self.compiled)
+    blueprint: Method | None = None
+    """The method as it was before it started, for `sibling`."""
 
     def sibling(self) -> "Engine":
         """A new stream of the same method, over the same weights and source statistics. It is unstarted."""
@@ -95,245 +35,6 @@ class Engine:
             engine = Engine(model, self.blueprint.copy(), self.setup, precision, shared=self.shared)
         engine.blueprint = self.blueprint
         return engine
-
-    # Starting
-
-    def start_from_source(self) -> None:
-        """Start now if there is source data; refuse if the method needs some that is missing."""
-        parts = list(dict.fromkeys(part for adapter in self.adapters for part in adapter.needs))
-        with self.lock, self.working():
-            if self.started or not (parts or self.source.has("val")):
-                return
-            if parts and not self.shared.begun:
-                for part in parts:
-                    self.source.require(part, f"The method {self.method.name}")
-                first, *_ = [self.shared.survey_on_source(part) for part in parts]
-                self.shared.begin(first)
-            elif not self.shared.begun:
-                # Only the monitor wants val. Whatever is wrong is reported at the first batch.
-                with suppress(OfuError):
-                    self.shared.begin(self.shared.survey_on_source("val"))
-            if self.shared.begun:
-                self._begin()
-
-    def start(self, x: Tensor) -> None:
-        """Start, unless that has been done, given a batch like the stream's. It may be empty."""
-        with self.lock, self.working():
-            if not self.started:
-                if not self.shared.begun:
-                    self.shared.begin(self.shared.survey_on(x))
-                self._begin()
-
-    def start_on_shared(self) -> None:
-        """Start, now that another stream has shown how the model is read."""
-        with self.lock, self.working():
-            self._begin()
-
-    def _begin(self) -> None:
-        weights, tensors = Weights(self.model, self.shared.model), tensors_of(self.model)
-        weights.own(
-            tensors[name] for adapter in self.adapters for name in adapter.changed_weights(self.model)
-        )
-        self.context = Context(self.shared, weights, self.adapters, self.precision, self.pool)
-        # A resumed stream has its statistics, and must not open val: it may be gone.
-        if not self.source.kept and any("val" in adapter.needs for adapter in self.adapters):
-            self.context.check_val_size()
-        self._start_adapters()
-        self.input_form, self.started = self.input_form or self.shared.input_form, True
-
-    def _start_adapters(self) -> None:
-        self.context.clock = self.context.position = self.seen = 0
-        self.skipped: int | Tensor = 0
-        self._claim = self.method.claim()
-        self.precision.reset()
-        with modes_restored(self.model):
-            self.model.eval().requires_grad_(False)
-            for adapter in self.adapters:
-                adapter.context = self.context
-                adapter.start()
-            self.mean_prediction = self.context.source_prior.clone()
-            self.context.warn_of_missing_classes()
-            self.monitor = make_monitor(self.context, self.adapters, self.on_alert)
-        self._predictor = Predictor(self.context, self.adapters, self.monitor)
-        self.precision.reset()  # A new adapter may have fitted something just now, and a reset one has not.
-
-    def open(self) -> None:
-        """Put the adapters' hooks and modes on the model, until `close`."""
-        with self.lock:
-            if self._undo is not None:
-                return
-            with self.working(), ExitStack() as undo:
-                undo.enter_context(modes_restored(self.model))
-                self.model.eval().requires_grad_(False)
-                undo.callback(self.context.network.detach)
-                self.context.network.attach()
-                for adapter in self.adapters:
-                    adapter.install(undo)
-                self._undo = undo.pop_all()
-
-    def close(self) -> None:
-        with self.lock:
-            if self._undo is not None:
-                with self.working():
-                    self._undo.close()
-                self._undo = None
-
-    def release(self) -> None:
-        """End the stream. The adapters and their context refer to each other, and would outlive it."""
-        self.close()
-        if self.started:
-            self.context.adapters = ()
-
-    def restore_weights(self) -> None:
-        with self.lock, self.working():
-            self.close()
-            if self.started:
-                self.context.restore_weights()
-
-    def reset(self) -> None:
-        with self.lock, self.working():
-            self.restore_weights()
-            if self.started:
-                self._start_adapters()
-
-    # A batch
-
-    def step(self, x: Tensor, ids: Any = None, frozen: bool = False) -> Prediction:
-        """Predict a batch and learn from it, in the order that the setup asks for, and then `record` it."""
-        with self.lock, self.working():
-            ids = check_ids(ids, len(x)) if x.ndim else None
-            self._prepare(x)
-            prediction = self._predict(x, None, keep_graph=True)
-            self._update(prediction)
-            if self.setup.update_first:
-                prediction = self._predict(x, None, keep_graph=False)
-            return self._record(prediction, ids, frozen)
-
-    def predict(self, x: Tensor, known: Output | None = None, keep_graph: bool = True) -> Prediction:
-        """Change no state. `known` is the network's output on `x`, if the caller has it already."""
-        with self.working():
-            with self.lock.reading():
-                if self._undo is not None:
-                    return self._predict(x, known, keep_graph)
-            with self.lock:
-                self._prepare(x)
-                return self._predict(x, known, keep_graph)
-
-    def frozen(self, x: Tensor) -> Tensor:
-        """The source model's logits, whatever the method has changed."""
-        with self.working():
-            return self.context.frozen(moved(plain(x), self.precision.device)).logits
-
-    def _prepare(self, x: Tensor) -> None:
-        if self._undo is None:
-            self.start(x)
-            self.open()
-
-    def _predict(self, x: Tensor, known: Output | None, keep_graph: bool, *records: object) -> Prediction:
-        self.method.check_claim(self._claim)
-        x = plain(x)
-        if x.shape != (0,):
-            check_batch(x, self.survey.dimensions)
-        with recording(Records(*records)):
-            return self._predictor(x, known, keep_graph)
-
-    def update(self, prediction: Prediction) -> None:
-        """Learn from a batch that `predict` has been given."""
-        with self.lock, self.working():
-            self._update(prediction)
-
-    def _update(self, prediction: Prediction) -> None:
-        step = prediction.step
-        if isinstance(prediction.skipped, int):
-            self._warn_of_skipped(prediction.skipped)
-        self.skipped = self.skipped + prediction.skipped
-        if step is None:
-            if prediction.failed and prediction.inputs is not None:
-                with recording(Records(FailedBatch(moved(prediction.inputs, self.precision.device)))):
-                    for adapter in self.adapters:
-                        adapter.failed()
-            return
-        with recording(step.records):
-            for adapter in self.adapters:
-                adapter.observe(step)
-            with torch.enable_grad():
-                for adapter in self.adapters:
-                    adapter.learn(step)
-            for adapter in self.adapters:
-                adapter.refit(step)
-        size, self.input_form = len(step.logits), InputForm.of(step.inputs)
-        self.seen += size
-        if self._method_prior() is self.mean_prediction:
-            mean = step.logits.softmax(1, dtype=torch.float64).mean(0)
-            self.mean_prediction = self.mean_prediction.lerp(mean, min(1, size / min(self.seen, RECENT)))
-        self.context.clock += 1
-
-    def record(self, prediction: Prediction, ids: Any = None, frozen: bool = False) -> Prediction:
-        """Show the monitor a batch that has been answered. With `frozen`, the result has frozen logits."""
-        with self.lock, self.working():
-            return self._record(prediction, check_ids(ids, len(prediction.logits)), frozen)
-
-    def _record(self, prediction: Prediction, ids: list[Any] | None, frozen: bool) -> Prediction:
-        step, rows = prediction.step, prediction.rows
-        if prediction.frozen is None and step is not None and (frozen or self.monitor.wants_frozen()):
-            output = self.context.frozen(step.inputs)
-            features, logits = (part if rows is None else spread(part, rows) for part in output)
-            prediction = prediction._replace(frozen=logits, frozen_features=features)
-        self.monitor.record(served(prediction), ids)
-        self.context.position = self.monitor.seen
-        return prediction
-
-    def _warn_of_skipped(self, skipped: int) -> None:
-        if skipped and not self._warned:
-            message = "Some inputs, or their logits, are NaN or infinite. They are skipped and counted."
-            warnings.warn(message, OfuWarning, stacklevel=2)
-            self._warned = True
-
-    # Watching
-
-    def _method_prior(self) -> Tensor:
-        estimates = (adapter.prior for adapter in reversed(self.adapters))
-        return next((prior for prior in estimates if prior is not None), self.mean_prediction)
-
-    @property
-    def prior(self) -> Tensor:
-        """The last adapter's estimate of the label marginal, or else a running mean of the predictions."""
-        with self.lock, self.working():
-            return self.monitor.mix(self._method_prior()).clone()
-
-    def signals(self) -> dict[str, float]:
-        """What can be watched without labels. It waits for the device."""
-        with self.lock, self.working():
-            self._warn_of_skipped(int(self.skipped))
-            shift = total_variation(self.prior, self.context.source_prior)
-            signals: dict[str, Tensor | float] = {"label_shift": shift, "skipped": self.skipped}
-            for adapter in self.adapters:
-                signals |= adapter.signals()
-            return {name: float(value) for name, value in signals.items()} | self.monitor.signals()
-
-    @property
-    def last(self) -> Last | None:
-        return self.monitor.last if self.started else None
-
-    def review(self, count: int) -> list[Any]:
-        """Up to `count` ids of recent images that are worth labelling, and were not given before."""
-        with self.lock, self.working():
-            if not self.started:
-                check_number("count", count, whole=True)
-            return self.monitor.review(count) if self.started else []
-
-    def label(self, ids: Any, labels: Any) -> Receipt:
-        """Take late labels. They score the predictions that were made, and then teach the method."""
-        with self.lock, self.working():
-            if not self.started:
-                return Receipt(unknown=len(check_ids(ids) or ()))
-            receipt = self.monitor.label(ids, labels)
-            for adapter in self.adapters:
-                if receipt.lesson is not None:
-                    adapter.labelled(receipt.lesson)
-            return receipt
-
-    # Keeping
 
     def export(self, path: str | Path | None = None) -> nn.Module:
         """A plain copy of the model that predicts as the method now does, checked against `predict`."""
