@@ -39,6 +39,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
         ("adapt.py ckpt={ckpt} stream.path=2025.10 experiment=compare", 2, "2025.10 does not exist"),
         ("adapt.py ckpt={ckpt} data.root=gone", 2, "gone does not exist"),
         ("train.py data=folder data.root=gone", 2, "gone does not exist"),
+        ("ofu/cli/serve/__main__.py ckpt={ckpt} data.root=gone", 2, "gone does not exist"),
     ],
 )
 def test_the_answer_needs_no_heavy_import(command, status, words, toy_ckpt, tmp_path):
@@ -54,6 +55,7 @@ def test_the_answer_needs_no_heavy_import(command, status, words, toy_ckpt, tmp_
     "typed",
     [
         "adapt ckpt=. data.root=gone resume=true",
+        "serve ckpt=. data.root=gone out=.",
         "adapt model=small data=cifar10 data.root=to-be-downloaded +model.args.width=2 model.classes=[a,b]",
         "adapt experiment=ols_clean size=small models=gone dataset=cifar10 method.floor=0.1",
         "adapt -m method=tent,note method.lr=1 ckpt=a,b hydra/launcher=joblib hydra.launcher.n_jobs=2",

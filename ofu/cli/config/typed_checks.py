@@ -95,8 +95,11 @@ def _reads_data_root(given: dict[str, str], keys: KeyList) -> bool:
     name = given.get("data", keys.defaults.get("data"))
     if keys.program == "train":
         return name == "folder"
-    source_free = "stream.path" in given and given.get("method", "auto") != "auto"
-    if source_free or keys.program != "adapt" or given.get("resume", "false").lower() != "false":
+    if keys.program == "serve":  # It resumes whatever its folder holds, and never simulates a stream.
+        resumes, simulates = not _missing(given.get("out", keys.defaults["out"])), False
+    else:
+        resumes, simulates = given.get("resume", "false").lower() != "false", "stream.path" not in given
+    if resumes or not (simulates or given.get("method", "auto") == "auto"):
         return False
     if name is None and ("ckpt" in given or not {"model", "model.name"} & {*given}):
         name = _data_set_of(plain_text(given.get("ckpt", keys.defaults["ckpt"])) or "")
