@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import ofu
+from leaderboard_tasks import shared
 from ofu.data.catalog import load_corpus
 from ofu.data.corruptions import NAMES, corrupt
 from ofu.data.folder import class_names, read_folder
@@ -121,8 +121,7 @@ def error(predicted: Tensor, labels: Tensor) -> float:
 def parser(description: str | None, resnet20: bool = False) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     if resnet20:
-        shared = os.environ.get("OFU_SHARED")
-        result.add_argument("--shared", type=Path, default=shared, required=not shared, help="or OFU_SHARED")
+        result.set_defaults(shared=shared())
         result.add_argument("--cifar10", type=Path, required=True, help="the folder with train/ and test/")
     return result
 

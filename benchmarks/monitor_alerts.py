@@ -17,8 +17,9 @@ from torchmetrics.functional.classification import binary_auroc
 
 import ofu
 from auto_common import draw, marginals, parser, record, resnet20_task
+from leaderboard_tasks import real_tasks
 from monitor import REAL, percent
-from monitor_streams import Tap, make_case, real_tasks, recording, replay
+from monitor_streams import Tap, make_case, recording, replay
 from ofu.inputs.junk import junk_rows
 from ofu.methods import make_method
 from ofu.monitor import Reference
@@ -38,7 +39,7 @@ def flags(adapter: ofu.Online, batches: Iterable[Tensor]) -> Tensor:
 
 def junk(given: Namespace) -> Results:
     """A fifth of the first 320 frames of a stream of each real task are black, white or static."""
-    tasks = real_tasks(given.shared)
+    tasks = real_tasks()
     for name in given.tasks:
         task = tasks.Task(name)
         x, labels = task.inputs(
@@ -70,7 +71,7 @@ def real(given: Namespace) -> Results:
 
 def unseen(given: Namespace) -> Results:
     """One image in ten of a clean stream for the ResNet-20 comes from another task."""
-    task, tasks, tap = resnet20_task(given.shared, given.cifar10), real_tasks(given.shared), Tap()
+    task, tasks, tap = resnet20_task(given.shared, given.cifar10), real_tasks(), Tap()
     adapter = task.online([*make_method("auto", {})[0].adapters, tap], device=given.device)
     source = task.online([val := Tap()], device=given.device)
     flags(source, task.val[0].split(250))

@@ -1,11 +1,9 @@
 """The streams of the monitor's benchmarks, and a way to play them again without the network."""
 
 import hashlib
-import importlib.util
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,16 +12,9 @@ from torch import Tensor, nn
 
 import ofu
 from auto_common import draw, marginals, resnet20_task
+from leaderboard_tasks import Pair, real_tasks
 from ofu.methods import make_method
 from ofu.nn.network import Output
-
-Pair = tuple[Tensor, Tensor]
-
-
-def real_tasks(shared: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location("tasks", shared / "real/tasks.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
 
 
 @dataclass
@@ -44,7 +35,7 @@ class Case:
 def make_case(name: str, shared: Path, cifar10: Path) -> Case:
     """A real task, or the ResNet-20 on "corruptions" or on "clean" streams under label shift."""
     if name not in ("corruptions", "clean"):
-        task = real_tasks(shared).Task(name)
+        task = real_tasks().Task(name)
         return Case(
             name, task.model(), task.val(), task.streams, 32, {k: task.about[k] for k in ("mean", "std")}
         )

@@ -10,17 +10,16 @@ merged into benchmarks/results/pretrained.json.
 
 import argparse
 import csv
-import io
 import json
+import operator
 import os
 import subprocess
 import sys
 import tempfile
 import time
 import zipfile
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +29,6 @@ from PIL import Image
 from torch import Tensor
 
 import ofu
-from ofu.data.images import decode_image
-from ofu.pretrained import fetch
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results/pretrained.json"
@@ -95,32 +92,38 @@ def finetune(name: str, folder: Path, seed: int) -> dict[str, float]:
     return {part: len(table) for part, table in parts.items()} | errors | {"seed": seed}
 
 
-@torch.inference_mode()
-def decoding(name: str, folder: Path, seed: int, count: int = 200) -> dict[str, float]:
-    """The photos are ImageNet's, enlarged to 4,000 × 3,000 and given sensor noise. Times are CPU times."""
+def decoding(name: str, folder: Path, seed: int, count: int = 300) -> dict[str, float]:
+    """adapt.py on a folder of ImageNet's photos, enlarged to 4,000 × 3,000 and given sensor noise.
+
+    The plain run decodes each file whole, between the model's steps. Start-up, as a run of one batch shows
+    it, is taken off the times.
+    """
     unpack("imagenet", folder)
-    published = fetch(name, 3, {}, weights=False)
-    model = timm.create_model(name.removeprefix("timm/"), pretrained=True).eval()
     noise = np.random.default_rng(seed).normal(0, 4, (3000, 4000, 3)).astype(np.int16)
-    total: Counter[str] = Counter()
-    for row in rows(folder / "test.csv")[:count]:
-        large = (
+    (large := folder / "large").mkdir()
+
+    def enlarge(number: int, row: dict[str, str]) -> None:
+        image = (
             Image.open(folder / row["path"]).convert("RGB").resize((4000, 3000), Image.Resampling.BILINEAR)
         )
-        file, predicted = io.BytesIO(), set()
-        Image.fromarray((np.asarray(large) + noise).clip(0, 255).astype(np.uint8)).save(
-            file, "JPEG", quality=90
-        )
-        for key, fast in (("exact_ms", False), ("fast_ms", True)):
-            start = time.process_time()
-            pixels = decode_image(file.getvalue(), replace(published.geometry, fast_decode=fast))
-            decoded = time.process_time()
-            predicted.add(int(model(published.normalisation(pixels[None])).argmax()))
-            total[key] += 1000 * (decoded - start) / count
-            total["model_ms"] += 1000 * (time.process_time() - decoded) / (2 * count)
-        total["same"] += len(predicted) == 1
-        total["megabytes"] += file.tell() / 1e6 / count
-    return {"images": count, **total}
+        pixels = (np.asarray(image) + noise).clip(0, 255).astype(np.uint8)
+        Image.fromarray(pixels).save(large / f"{number:04}.jpg", quality=90)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(enlarge, range(count), rows(folder / "test.csv")))
+
+    def seconds(*keys: str) -> float:
+        start = time.perf_counter()
+        call("adapt.py", f"model={name}", f"stream.path={large}", "method=source", "overwrite=true", *keys)
+        return time.perf_counter() - start
+
+    found, predictions = {}, []
+    for way, keys in {"plain": ["data.fast_decode=false", "stream.workers=0"], "fast": []}.items():
+        keys = [*keys, "stream.batch_size=10", f"out={folder / way}"]
+        start_up = seconds(*keys, "stream.steps=1")
+        found[f"{way}_ms"] = 1000 * (seconds(*keys) - start_up) / (count - 10)
+        predictions.append([row["prediction"] for row in rows(folder / way / "predictions.csv")])
+    return {"images": count, "same": sum(map(operator.eq, *predictions)), **found}
 
 
 def main() -> None:

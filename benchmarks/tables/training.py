@@ -28,13 +28,12 @@ def agreement() -> Table:
 
 
 def decoding() -> Table:
-    table: Table = [
-        ["Model", "Images", "Same class", "Full size, ms", "Reduced, ms", "Model, ms", "Speed-up"]
-    ]
+    table: Table = [["Model", "Images", "Same class", "Plain, ms", "Default, ms", "Speed-up"]]
     for name, run in _pretrained("decoding"):
-        exact, fast, model = times = [run[key] for key in ("exact_ms", "fast_ms", "model_ms")]
-        gain = (exact + model) / (fast + model)
-        table.append([name, run["images"], run["same"], *(f"{ms:.0f}" for ms in times), f"{gain:.1f}×"])
+        plain, fast = run["plain_ms"], run["fast_ms"]
+        table.append(
+            [name, run["images"], run["same"], f"{plain:.0f}", f"{fast:.0f}", f"{plain / fast:.1f}×"]
+        )
     return table
 
 
