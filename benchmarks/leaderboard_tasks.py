@@ -6,6 +6,7 @@ import io
 import os
 import sys
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -24,7 +25,7 @@ from ofu.nn.resnet20 import ResNet20
 Pair = tuple[Tensor, Tensor]
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 NORMALISATION = Normalisation(MEAN, STD)
-"""Every model here takes ImageNet's normalisation."""
+"""ImageNet's, which the ResNet-20 takes."""
 FOOTAGE = {"digits": "usps-steady", "signs": "belgium-jumps"}
 """The stream whose first images are made into each task's footage."""
 
@@ -36,11 +37,13 @@ class Task:
     streams: dict[str, Pair]
     """Normalised inputs and their labels. A label of -1 marks a junk frame, which is not scored."""
     batch: int = 32
+    mean: Sequence[float] = MEAN
+    std: Sequence[float] = STD
 
     def adapter(self, device: str, method: str, **options: Any) -> ofu.Online:
         horizon = max(len(labels) for _, labels in self.streams.values()) // self.batch + 1
-        shared = {"val": self.val, "mean": MEAN, "std": STD, "horizon": horizon, "channels_last": True}
-        return ofu.Online(self.model, method, device=device, **shared, **options)
+        shared = {"val": self.val, "mean": self.mean, "std": self.std, "horizon": horizon}
+        return ofu.Online(self.model, method, device=device, channels_last=True, **shared, **options)
 
     def error(self, adapter: ofu.Online, stream: Pair, device: str) -> float:
         """In percent."""
@@ -66,7 +69,7 @@ def real_tasks() -> ModuleType:
 
 def real(name: str) -> Task:
     task = real_tasks().Task(name)
-    return Task(task.model(), task.val(), dict(task.streams()))
+    return Task(task.model(), task.val(), dict(task.streams()), 32, task.about["mean"], task.about["std"])
 
 
 def footage(name: str) -> Task:
@@ -76,7 +79,7 @@ def footage(name: str) -> Task:
     pixels, labels = task.pixels(FOOTAGE[name])
     frames = tasks.footage((pixels[:100], labels[:100]), frames=30, sway=1)
     streams = {"footage": task.inputs(frames), "with-junk": task.inputs(tasks.with_junk(frames))}
-    return Task(task.model(), task.val(), streams)
+    return Task(task.model(), task.val(), streams, 32, task.about["mean"], task.about["std"])
 
 
 def _inputs(images: np.ndarray) -> Tensor:
