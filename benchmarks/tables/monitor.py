@@ -75,6 +75,23 @@ def teaching() -> Table:
     return [["Task", *ways, "Worst stream's change"], *table, means]
 
 
+def blind() -> Table:
+    errors = ["Frozen error", "`auto`'s error", "Share of errors left"]
+    table: Table = [["Backbone", "Stream", *errors, "Miss of `accuracy`", "Error with 5% labelled"]]
+    figures = []
+    for key, row in load("unseen.json").items():
+        backbone, source, stream = key.split("/")
+        left, miss = row["none"] / row["frozen"], abs(row["accuracy"] - row["truth"])
+        figures.append([row["frozen"], row["none"], left, miss, row["review"]])
+        table.append([f"`{backbone.split('_')[0]}`", f"{source} to {stream}"])
+    table.append(["Mean", ""])
+    figures.append([fmean(column) for column in zip(*figures, strict=True)])
+    for names, (frozen, adapted, left, miss, taught) in zip(table[1:], figures, strict=True):
+        harmed = "**" if adapted > frozen else ""
+        names += [f"{frozen:.1f}", f"{harmed}{adapted:.1f}{harmed}", f"{left:.2f}", f"{miss:.1f}", f"{taught:.1f}"]
+    return table
+
+
 def unfamiliar() -> Table:
     junk, table = _part("junk"), [["Task", "Junk marked", "Real images marked", "In the worst stream"]]
     for task, shares in _part("real").items():
