@@ -75,6 +75,11 @@ def teaching() -> Table:
     return [["Task", *ways, "Worst stream's change"], *table, means]
 
 
+def _blind_cells(frozen: float, adapted: float, left: float, miss: float, taught: float) -> list[str]:
+    error = f"**{adapted:.1f}**" if adapted > frozen else f"{adapted:.1f}"
+    return [f"{frozen:.1f}", error, f"{left:.2f}", f"{miss:.1f}", f"{taught:.1f}"]
+
+
 def blind() -> Table:
     errors = ["Frozen error", "`auto`'s error", "Share of errors left"]
     table: Table = [["Backbone", "Stream", *errors, "Miss of `accuracy`", "Error with 5% labelled"]]
@@ -82,14 +87,9 @@ def blind() -> Table:
     for key, row in load("unseen.json").items():
         backbone, source, stream = key.split("/")
         left, miss = row["none"] / row["frozen"], abs(row["accuracy"] - row["truth"])
-        figures.append([row["frozen"], row["none"], left, miss, row["review"]])
-        table.append([f"`{backbone.split('_')[0]}`", f"{source} to {stream}"])
-    table.append(["Mean", ""])
-    figures.append([fmean(column) for column in zip(*figures, strict=True)])
-    for names, (frozen, adapted, left, miss, taught) in zip(table[1:], figures, strict=True):
-        harmed = "**" if adapted > frozen else ""
-        names += [f"{frozen:.1f}", f"{harmed}{adapted:.1f}{harmed}", f"{left:.2f}", f"{miss:.1f}", f"{taught:.1f}"]
-    return table
+        figures.append((row["frozen"], row["none"], left, miss, row["review"]))
+        table.append([f"`{backbone.split('_')[0]}`", f"{source} to {stream}", *_blind_cells(*figures[-1])])
+    return [*table, ["Mean", "", *_blind_cells(*map(fmean, zip(*figures, strict=True)))]]
 
 
 def unfamiliar() -> Table:
