@@ -1,5 +1,6 @@
 """What people feed to `Online`: bad rows, odd batches, and source data in all its forms."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -164,11 +165,13 @@ def test_missing_validation_data_or_a_missing_class_is_named(case):
     with pytest.warns(ofu.OfuWarning, match="no example of class 'fox', which is left uncorrected"):
         adapter = online(case, val=lacking, classes=["cat", "dog", "fox"])
     x, y = toys.labelled(192, seed=3, prior=(0.4, 0.1, 0.5))
-    logits = feed(adapter, x.split(24))
+    # The exact refit trains a new head, so the network of the moment is what must stay uncorrected.
+    pairs = [(copy.deepcopy(adapter.model).eval()(part), adapter(part)) for part in x.split(24)]
+    own, logits = map(torch.cat, zip(*pairs, strict=True))
     assert logits.isfinite().all()
     assert adapter.prior.sum() == pytest.approx(1)
-    adapted, frozen = ((z.argmax(1) == 2)[y == 2].float().mean() for z in (logits, toys.model()(x)))
-    assert adapted >= frozen - 0.15
+    adapted, uncorrected = ((z.argmax(1) == 2)[y == 2].float().mean() for z in (logits, own))
+    assert adapted >= uncorrected - 0.1 and uncorrected > 0.7
 
 
 @pytest.mark.parametrize(
