@@ -71,8 +71,10 @@ class HeadLearner:
         if self.unfitted >= max(32, self.size // 5):
             self.rows, self.unfitted = [Rows.joined(self.rows, self.capacity)], 0
             prior = self.context.source_prior
-            skew = float(total_variation(self.lasting, prior)) if removes_bias else 0.0
-            self.head = fit_head(self.rows[0], self.calibration, prior.float(), self.at_source, skew)
+            skew = float(total_variation(self.lasting, prior))
+            self.head = fit_head(
+                self.rows[0], self.calibration, prior.float(), self.at_source, skew, removes_bias
+            )
 
     def state(self) -> dict[str, Any]:
         return {name: copied(getattr(self, name)) for name in ("rows", "head", "size", "unfitted", "lasting")}

@@ -87,7 +87,12 @@ def _need(lost: float, doubt: float, disagreement: float) -> float:
 
 
 def fit_head(
-    rows: Rows, calibration: Calibration, prior: Tensor, at_source: list[float], skew: float
+    rows: Rows,
+    calibration: Calibration,
+    prior: Tensor,
+    at_source: list[float],
+    skew: float,
+    corrected: bool = False,
 ) -> StreamHead | None:
     """The head for these images, or None if the network's own does as well on them.
 
@@ -95,9 +100,10 @@ def fit_head(
     grows with the memory and with the `_need`, for which `at_source` is the usual unsureness. It falls
     when few classes are predicted, since the clusters then say little about the others.
 
-    `skew` is the total variation from `prior` that remains once a correction has removed most of the shift's
-    bias, or 0 without one. The more it exceeds the network's doubt, the less of it can be bias,
-    unless that doubt is itself far above the source's.
+    `skew` is the lasting total variation of the estimated mix from `prior`. If the images are `corrected`,
+    most of the shift's bias is gone: the more the skew exceeds the network's doubt, the less of it can be
+    bias, unless that doubt is itself far above the source's. If they are not, a skew that the doubt could
+    explain is taken for bias, since following it would add to it.
     """
     features, scores = rows.features.float(), calibration(rows.logits.float())
     if (spare := len(scores) - IMAGES_A_CLASS * len(prior)) <= 0:
@@ -109,11 +115,17 @@ def fit_head(
     if not (need := varied * _need(1 - usual, *doubts)) > 0:
         return None
     weight = need * spare / (len(scores) + 32)
-    suspicion = min(1, max(max(doubts) / (skew + 1e-9), (1 - usual) / RUINED)) ** 4
+    explained = max(doubts) / (skew + 1e-9)
+    suspicion = min(1, max(explained, (1 - usual) / RUINED)) ** 4 if corrected else 1.0
+    leeway = suspicion * min(1, 2 * max(doubts))
     offsets = (1 + suspicion) / 2 * neighbours.debias(scores, prior)
-    matrix, offset = discriminant(features, propagate((scores + offsets).softmax(1), graph))
+    # Propagation favours the classes that are predicted most, so its result is debiased again.
+    spread = propagate((scores + offsets).softmax(1), graph).clamp_min(1e-12).log()
+    matrix, offset = discriminant(features, (spread + leeway * neighbours.debias(spread, prior)).softmax(1))
     offset = weight * (offset + prior.log() + (1 - weight) * offsets)
     if not (matrix.sum() + offset.sum()).isfinite():
         return None
-    bias_share = 0.8 * max(need, varied * (1 - usual)) * suspicion * min(1, 2 * max(doubts))
+    bias_share = 0.8 * max(need, varied * (1 - usual)) * leeway
+    if not corrected:
+        bias_share = max(bias_share, varied * min(1, 0.8 * explained) ** 2)
     return StreamHead(weight, weight * matrix, offset, bias_share)

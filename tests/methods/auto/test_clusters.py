@@ -173,10 +173,11 @@ def test_a_head_that_is_unsure_but_follows_the_clusters_is_kept():
     assert fitted_weight(clusters(labels, 2), torch.eye(4)[labels], at_source=[0.01, 0.01]) < 0.01
 
 
-def test_a_shifts_bias_toward_one_class_is_not_amplified():
-    """The model is as sure as it was, so the fitted head has little say, and the class mix has not moved."""
+@pytest.mark.parametrize("first", [1, 3, 5])
+def test_a_shifts_bias_toward_one_class_is_not_amplified(first):
+    """The model is nearly as sure as it was, and the class mix has not moved."""
     (head, _), labels = linear_problem(), torch.arange(1920) % 4
-    sources = [2 * torch.eye(4, 12)[labels] + normal(1920, 12, seed=seed) for seed in (1, 2)]
+    sources = [2 * torch.eye(4, 12)[labels] + normal(1920, 12, seed=first + k) for k in (0, 1)]
     x = sources[1] + 0.8 * torch.eye(12)[0] + 3 * torch.eye(12)[-1]
     adapter = ofu.Online(nn.Sequential(head), val=(sources[0], labels))
     assert error(run(adapter, x), labels) < error(head(x), labels) + 0.005
