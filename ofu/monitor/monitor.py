@@ -39,7 +39,7 @@ SIGNALS = (
 VERSION = 1
 BLOCK = 128
 """The stream is assessed after the batch that completes this many images, and more often at its start."""
-LEAST_TO_CALIBRATE = 100
+LEAST_TO_CALIBRATE = 64
 """Fewer images than this give too noisy an estimate to scale the logits by."""
 FROZEN_EVERY = 36
 """The frozen model is asked about one batch in this many."""

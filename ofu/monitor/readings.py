@@ -17,6 +17,8 @@ LATEST = 256
 SCORING = ("chance", "prediction", "label", "priority", "reviewed")
 LEAST_SAMPLED = 64
 """The comparison with the frozen model reaches back past the window until it has this many images."""
+PER_TAUGHT_GAIN = 1.5
+"""Teaching doubts its labels, so the gain that it believes in understates what it adds."""
 PRIOR_LABELS = 4
 """Without labels, the estimate of the gain over the frozen model counts as this many."""
 
@@ -32,7 +34,7 @@ class Comparison(NamedTuple):
 def chances(rows: Rows, overconfidence: float) -> Tensor:
     """Each image's chance of being right: the method's, and what teaching is believed to have added."""
     own = (rows["odds"].double() - overconfidence).sigmoid().float()
-    return own + (1 - own) * rows["taught_gain"] / 2
+    return own + (1 - own) * (PER_TAUGHT_GAIN * rows["taught_gain"]).clamp_max(0.9)
 
 
 def accuracy(history: History, uncertainty: float, needs_labels: bool) -> Estimate | None:
