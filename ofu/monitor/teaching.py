@@ -26,6 +26,9 @@ WRONG_LABELS = 0.2
 TEMPERATURES = torch.linspace(-0.4, 2.0, 13).exp()
 TAUGHT_CLASSES = 100
 """Of more classes than this, those that the labels say most about get a residual."""
+STRENGTHS = torch.tensor([0, 0.25, 0.5, 0.75, 1, 1.5, 2])
+"""The factors on the residual among which held-out labels choose."""
+FOLDS, LEAST_TO_HOLD_OUT = 3, 8
 ITERATIONS = 10
 TRUSTING = 2
 TAUGHT = ("temperature", "centre", "axes", "anchors", "weights", "bias", "columns")
@@ -81,13 +84,14 @@ def teach(examples: Rows, recent: Rows, classes: int, now: int) -> Rows:
     amplitude = AMPLITUDE / temperature * _locality(alike, logits.softmax(1), given)
     age = (now - examples["position"]).float() / MIX_SPAN
     mix_amplitude = MIX_AMPLITUDE / temperature * _unsteadiness(recent, classes)
-    weights = mode(amplitude * alike + mix_amplitude * (-(age[:, None] - age).abs()).exp(), logits, given)
+    kernel = amplitude * alike + mix_amplitude * (-(age[:, None] - age).abs()).exp()
+    weights = mode(kernel, logits, given)
     return {
         "temperature": temperature,
         "centre": centre,
         "axes": axes,
         "anchors": anchors,
-        "weights": amplitude * weights,
+        "weights": earned(kernel, amplitude * alike, logits, given) * amplitude * weights,
         "bias": mix_amplitude * (-age).exp() @ weights,
         "columns": columns,
     }
@@ -137,6 +141,23 @@ def _locality(alike: Tensor, predicted: Tensor, given: Tensor) -> float:
     noise = overlap - predicted @ squares.T - squares @ predicted.T + overlap.square()
     score = (alike * (surprise @ surprise.T)).sum() / (2 * (alike.square() * noise).sum() + 4e-3).sqrt()
     return float(2 * torch.sigmoid(1.5 * (score - 1)))
+
+
+def earned(kernel: Tensor, local: Tensor, logits: Tensor, given: Tensor) -> float:
+    """The factor on the residual of `local`, the features' part of `kernel`, that held-out labels support.
+
+    The rows are in the stream's order, and each stretch is predicted from the others. So what holds only for
+    neighbours in time, such as one patient's cells, earns nothing. The result is a posterior mean about 1.
+    """
+    if len(logits) < LEAST_TO_HOLD_OUT:
+        return 1.0
+    folds, belief = torch.arange(len(logits)) * FOLDS // len(logits), -2 * (STRENGTHS - 1).abs()
+    for number in range(FOLDS):
+        held, rest = folds == number, folds != number
+        residual = local[held][:, rest] @ mode(kernel[rest][:, rest], logits[rest], given[rest])
+        chances = ((logits[held] + STRENGTHS[:, None, None] * residual).softmax(2) * given[held]).sum(2)
+        belief = belief + (0.9 * chances + 0.1 / given.shape[1]).log().sum(1)
+    return float(belief.softmax(0) @ STRENGTHS)
 
 
 def _unsteadiness(recent: Rows, classes: int, block: int = 32) -> float:

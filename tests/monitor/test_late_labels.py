@@ -188,3 +188,13 @@ def test_the_state_stops_growing():
         adapter.label(asked[:100], y[[row % 1000 for row in asked[:100]]])
         sizes.append(size_of(adapter.state_dict()))
     assert sizes[-1] < 1.01 * sizes[4]
+
+
+def test_a_residual_earns_its_strength_only_on_other_stretches_of_the_stream():
+    """Two groups of images, in which the labels contradict the logits always, or only for a while."""
+    groups = torch.arange(90) % 2
+    kernel, logits = 0.1 * (groups[:, None] == groups).float(), torch.zeros(90, 2)
+    lasting, passing = torch.eye(2)[groups], torch.eye(2)[(groups + torch.arange(90) // 30) % 2]
+    assert teaching.earned(kernel, kernel, logits, lasting) > 1.5
+    assert teaching.earned(kernel, kernel, logits, passing) < 0.25
+    assert teaching.earned(kernel[:4, :4], kernel[:4, :4], logits[:4], passing[:4]) == 1
