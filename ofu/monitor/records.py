@@ -1,7 +1,7 @@
 """What goes into a monitor, and what comes out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -69,7 +69,7 @@ class Receipt:
     unknown: int = 0
     expired: int = 0
     """Of an image that has left the memory."""
-    lesson: Lesson | None = None
+    lesson: Lesson | None = field(default=None, repr=False)
 
     def counts(self) -> dict[str, int]:
         return {outcome: getattr(self, outcome) for outcome in OUTCOMES}

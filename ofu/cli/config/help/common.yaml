@@ -28,7 +28,7 @@ keys:
     label_memory: How many past images can still be labelled; 10,000 by default.
     guard: Whether to watch the method for collapse and roll it back. By default, only auto is guarded.
     guard.name: The same as guard.
-    guard.every: One batch in so many is audited.
+    guard.every: One run of 64 images in so many is audited.
     guard.probation: The images that must pass after an alarm before adapting starts again.
   Feature updates (OLS-OFU):
     ssl: The self-supervised loss that updates the features.
