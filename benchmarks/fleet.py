@@ -120,7 +120,7 @@ def main() -> None:
     warnings.simplefilter("ignore", ofu.OfuWarning)
     torch.set_num_threads(1)
     if parts := [part for part in (streams, threads) if part.__name__ in arguments.parts]:
-        subject = real.pacs(arguments.shared)
+        subject = real.pacs()
         for part in parts:
             part(subject)
     if "onnx" in arguments.parts:

@@ -68,7 +68,7 @@ def main() -> None:
     warnings.simplefilter("ignore", ofu.OfuWarning)
     torch.set_num_threads(1)
     if "resnet18" in arguments.parts:
-        network("ResNet-18", real.pacs(arguments.shared), [(16, 1, 5, 4), (1, 1, 5, 32)], 384)
+        network("ResNet-18", real.pacs(), [(16, 1, 5, 4), (1, 1, 5, 32)], 384)
     if "resnet20" in arguments.parts:
         subject = real.resnet20(arguments.shared, arguments.cifar10)
         network("ResNet-20", subject, [(10, 1, 5, 20), (10, 2, 5, 20)], 640)

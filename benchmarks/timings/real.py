@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from auto_common import resnet20_task
-from monitor_streams import real_tasks
+from leaderboard_tasks import real_tasks
 
 Subject = tuple[nn.Module, tuple[Tensor, Tensor], dict[str, Tensor]]
 """A model, its validation data, and streams by name."""
 
 
-def pacs(shared: Path) -> Subject:
+def pacs() -> Subject:
     """The ResNet-18 at 128 px, on photos and on sketches."""
-    task = real_tasks(shared).Task("pacs")
+    task = real_tasks().Task("pacs")
     x, y = task.val()
     tables = {"clean": "test", "shifted": "sketch-steady"}
     streams = {name: task.inputs(task.pixels(table))[0].contiguous() for name, table in tables.items()}
