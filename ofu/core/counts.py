@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ofu.core.interval import Z90, worth
 from ofu.core.records import Estimate
-from ofu.core.review import effective, inclusion
 from ofu.core.rows import NONE, OTHER, Rows
+from ofu.core.sampling import effective, inclusion
 
 HARD = 0.5
 """Counting the answers ignores their errors, and summing hedged probabilities inflates the rare classes.

@@ -7,8 +7,8 @@ from torch import Tensor
 from ofu.core.interval import Z90
 from ofu.core.records import Estimate, Served
 from ofu.core.reference import Reference
-from ofu.core.review import effective, inclusion
 from ofu.core.rows import NONE, Rows
+from ofu.core.sampling import effective, inclusion
 from ofu.maths.repetition import repetition
 
 LIKE_SOURCE = 0.95

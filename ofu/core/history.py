@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ofu.core.queue import Queue
 from ofu.core.records import Receipt
-from ofu.core.review import POOL, Queue, draw, in_sample
+from ofu.core.review import POOL, draw
 from ofu.core.rows import NONE, OTHER, Ring, Rows, columns_of, unpack
+from ofu.core.sampling import in_sample
 from ofu.inputs.ids import Id, key_of
 
 RECENT = 1024

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ofu.core.records import Estimate
-from ofu.core.review import MIXED, effective, inclusion
 from ofu.core.rows import NONE, OTHER, Rows, take
+from ofu.core.sampling import MIXED, effective, inclusion
 from ofu.maths.repetition import repetition
 
 Z90 = 1.645

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ofu.core import conformal, counts, gain, interval, review
+from ofu.core import conformal, counts, gain, interval, sampling
 from ofu.core.history import History
 from ofu.core.interval import Forecast
+from ofu.core.queue import EXAMPLES
 from ofu.core.records import Estimate
 from ofu.core.reference import Reference
-from ofu.core.review import EXAMPLES, MIXED, UNLIKELY, effective, in_sample, inclusion
 from ofu.core.rows import NONE, OTHER, Rows, columns_of, join, lengthen, take
+from ofu.core.sampling import MIXED, UNLIKELY, effective, in_sample, inclusion
 
 WINDOW = 1000
 """Accuracy and gain are given over this many scored images."""
@@ -100,7 +101,7 @@ class Readings:
         if not labels:
             return of(self._unlabelled())
         estimate, label, sample = of(self.rows), self.rows["label"], self.rows["sample"]
-        if not (skipped := review.skipped_as_hard(self.rows, self.history.queue.due(self.positions))).any():
+        if not (skipped := sampling.skipped_as_hard(self.rows, self.history.queue.due(self.positions))).any():
             return estimate
         # They may all have been answered wrongly, unless the confidences alone rule that out.
         worst = of(self.rows | {"label": label.masked_fill(skipped, OTHER), "sample": sample | skipped})
@@ -222,7 +223,7 @@ class Readings:
         tallies = []
         for part in self._by_epoch(min(last, len(self.history.detailed()))):
             # Labels of only some classes teach a lean toward those, which must not be counted as images.
-            leans = review.picked_by_class(take(self.rows, slice(part.older.start, part.window.stop)))
+            leans = sampling.picked_by_class(take(self.rows, slice(part.older.start, part.window.stop)))
             scores, unaided = ("proposed", self._untaught()) if leans else ("answer", self._unlabelled())
             found = self.history.details.read(self.positions[part.window], *columns_of(scores))
             rows = take(self.rows, part.window) | dict(zip(columns_of("answer"), found.values(), strict=True))

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ofu.core.graph import principal_axes
-from ofu.core.review import effective, similarity
+from ofu.core.review import similarity
 from ofu.core.rows import Rows, fold, lengthen, pack, unpack
+from ofu.core.sampling import effective
 from ofu.maths.simplex import clip
 
 AMPLITUDE = 24.0

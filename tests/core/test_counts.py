@@ -10,8 +10,8 @@ import clusters
 from clusters import online, play, sample
 from ofu.core import counts
 from ofu.core.records import Estimate
-from ofu.core.review import picked_by_class
 from ofu.core.rows import NONE, OTHER, shorten
+from ofu.core.sampling import picked_by_class
 
 
 def test_with_every_label_the_figures_are_exact():

@@ -13,8 +13,8 @@ from clusters import Altered, accuracy, holds, online, play, sample
 from ofu.core import graph, interval
 from ofu.core.monitor import Monitor
 from ofu.core.records import Served
-from ofu.core.review import inclusion
 from ofu.core.rows import NONE
+from ofu.core.sampling import inclusion
 from ofu.core.settings import Settings
 from ofu.maths.repetition import repetition
 

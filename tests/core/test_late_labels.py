@@ -13,7 +13,8 @@ import clusters
 import ofu
 from clusters import accuracy, holds, online, play, sample
 from ofu.core import rows, teaching
-from ofu.core.review import in_sample, similarity, skipped_as_hard
+from ofu.core.review import similarity
+from ofu.core.sampling import in_sample, skipped_as_hard
 
 
 def test_every_label_is_counted_once_and_a_change_replaces_the_score():

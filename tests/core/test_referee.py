@@ -10,7 +10,7 @@ import torch
 import clusters
 import ofu
 from clusters import accuracy, holds, online, play, sample
-from ofu.core import gain, referee, review
+from ofu.core import gain, referee, sampling
 from ofu.core.rows import NONE
 
 
@@ -160,6 +160,6 @@ def test_mistakes_that_come_back_before_a_review_do_not_leave_it_the_right_answe
     ids = adapter.review(100)
     assert adapter.label(ids, y[ids]).accepted == 100
     rows = adapter._engine.monitor._readings().rows
-    weights = rows["sample"] / review.inclusion(rows, rows["sample"])
+    weights = rows["sample"] / sampling.inclusion(rows, rows["sample"])
     error = weights[rows["label"] != rows["prediction"]].sum() / weights.sum()
     assert abs(error - len(wrong) / 600) < 0.1

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from ofu.core.history import RECENT
-from ofu.core.review import AWAITED
+from ofu.core.queue import AWAITED
 from ofu.drivers.server.days import Days
 from ofu.drivers.server.engines import Form
 from ofu.inputs.ids import key_of
