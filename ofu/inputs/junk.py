@@ -1,8 +1,14 @@
 """Junk frames: the blank pictures and the static that a faulty camera sends."""
 
+from typing import TypeVar
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+Array = TypeVar("Array", Tensor, np.ndarray)
+"""NumPy's calls cost less for a few thumbnails, and torch can judge them without waiting for a GPU."""
 
 SIDE = 16
 LEAST_CORRELATION = 0.2
@@ -22,13 +28,20 @@ def thumbnails(x: Tensor, side: int) -> Tensor:
     return grey if cell == [1, 1] else F.avg_pool2d(grey[:, None], cell)[:, 0]
 
 
-def blank_and_static(grey: Tensor, least: float = LEAST_CORRELATION) -> Tensor:
-    """(2, N): which thumbnails are of one shade, and which are white noise, as a dark sensor gives too."""
-    variance, mean = torch.var_mean(grey, (1, 2))
-    blank = variance <= 1e-10 * mean.square()
-    roughness = torch.stack([grey.diff(dim=axis).square().mean((1, 2)) for axis in (1, 2)])
+def junk_kinds(grey: Array, least: float = LEAST_CORRELATION) -> tuple[Array, Array]:
+    """Which thumbnails are of one shade, and which are white noise, as a dark sensor gives too."""
+    _, height, width = grey.shape
+    cells, axes = height * width, (1, 2)
+    mean = grey.sum(axes) / cells
+    variance = ((grey - mean[:, None, None]) ** 2).sum(axes) / (cells - 1)
+    down = ((grey[:, 1:] - grey[:, :-1]) ** 2).sum(axes) / (2 * (cells - width))
+    across = ((grey[:, :, 1:] - grey[:, :, :-1]) ** 2).sum(axes) / (2 * (cells - height))
     # Fine stripes correlate negatively across and positively along, which must not cancel.
-    correlation = (1 - roughness / (2 * variance)).abs().mean(0)
+    covariance = (abs(variance - down) + abs(variance - across)) / 2
     # A smaller picture has too few cells to tell a texture from noise.
-    static = (correlation < least) & (min(grey.shape[1:]) >= SIDE)
-    return torch.stack([blank, static])
+    return variance <= 1e-10 * mean**2, (covariance < least * variance) & (min(height, width) >= SIDE)
+
+
+def blank_and_static(grey: Tensor, least: float = LEAST_CORRELATION) -> Tensor:
+    """(2, N): the `junk_kinds`, without waiting for the device."""
+    return torch.stack(junk_kinds(grey, least))

@@ -1,7 +1,9 @@
 """Which rows of a batch are evidence about the stream: not junk, and not a scene that has been counted."""
 
+import itertools
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,8 +36,8 @@ def largest_values(x: Tensor) -> Tensor:
 
 
 def _thumbnails(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Grey pictures for the test of repeats, and for that of junk."""
-    fine = junk.thumbnails(x, repeats.SIDE)
+    """Grey pictures on the CPU, for the test of repeats and for that of junk."""
+    fine = junk.thumbnails(x, repeats.SIDE).cpu()
     return fine, junk.thumbnails(fine[:, None], junk.SIDE)
 
 
@@ -61,35 +63,39 @@ class FrameSorter:
     """With no `source` from `study_frames`, it only sets aside the inputs that are out of range."""
 
     def __init__(self, source: dict[str, Any] | None, largest: Tensor | float) -> None:
-        self.source, self.limit = source, OUT_OF_RANGE * float(largest)
+        self.same_scene: float | None = None if source is None else source["same scene"]
+        self.kinds: list[bool] = [] if source is None else source["junk"].tolist()
+        """Whether blank frames are junk, and whether static is."""
+        self.limit = OUT_OF_RANGE * float(largest)
 
     @classmethod
-    def without_val(cls, device: torch.device) -> "FrameSorter":
+    def without_val(cls) -> "FrameSorter":
         """It knows no range, and takes only the closest matches for repeats."""
-        both = torch.ones(2, dtype=torch.bool, device=device)
-        return cls({"junk": both, "same scene": SAME_SCENE[1]}, torch.inf)
+        return cls({"junk": torch.ones(2, dtype=torch.bool), "same scene": SAME_SCENE[1]}, torch.inf)
 
     def __call__(self, x: Tensor, keyframes: list[Tensor]) -> tuple[Frames, list[Tensor]]:
-        """The batch's rows, and the keyframes after it. That is a list, to be empty or hold one tensor."""
-        bad = out_of_range = largest_values(x) > self.limit
-        grey = None
-        if self.source is not None and junk.is_image(x):
-            grey, coarse = _thumbnails(x)
-            kinds = junk.blank_and_static(coarse)
-            bad = bad | (kinds & self.source["junk"][:, None]).any(0)
-        flags = bad.tolist()
-        good = [row for row, flag in enumerate(flags) if not flag]
-        frames = Frames(good, [], [row for row, flag in enumerate(flags) if flag])
-        if frames.junk:
-            frames = frames._replace(out_of_range=int(out_of_range.sum()))
-        if self.source is None or grey is None or not good:
-            return frames, keyframes
-        prints = repeats.fingerprints(rows_of(grey, good))
+        """The batch's rows, and the keyframes after it: a list of no tensor, or of one on the CPU."""
+        rows, strays = range(len(x)), self._out_of_range(x)
+        if self.same_scene is None or not junk.is_image(x):
+            good = [row for row in rows if row not in strays]
+            return Frames(good, [], sorted(strays), len(strays)), keyframes
+        grey, coarse = _thumbnails(x)
+        with np.errstate(all="ignore"):  # Huge values overflow, and unchecked ones may be infinite.
+            found = itertools.compress(junk.junk_kinds(coarse.numpy()), self.kinds)
+            bad = strays.union(*(kind.nonzero()[0].tolist() for kind in found))
+            if not (good := [row for row in rows if row not in bad]):
+                return Frames([], [], sorted(bad), len(strays)), keyframes
+            prints = repeats.fingerprints(rows_of(grey, good))
         known = keyframes[0] if keyframes else prints[:0]
-        again = repeats.find_repeats(prints, known, self.source["same scene"])
+        again = repeats.find_repeats(prints, known, self.same_scene)
         new = [place for place, repeat in enumerate(again) if not repeat]
-        frames = frames._replace(
-            fresh=[good[place] for place in new],
-            repeats=[row for row, repeat in zip(good, again, strict=True) if repeat],
-        )
-        return frames, [torch.cat([known, rows_of(prints, new)])[-repeats.KEYFRAMES :]]
+        fresh, repeated = [good[place] for place in new], list(itertools.compress(good, again))
+        keyframes = [torch.cat([known, rows_of(prints, new)])[-repeats.KEYFRAMES :]]
+        return Frames(fresh, repeated, sorted(bad), len(strays)), keyframes
+
+    def _out_of_range(self, x: Tensor) -> set[int]:
+        """The batch's extremes are quicker to find than each row's, and nearly always settle it."""
+        least, most = x.float().aminmax()
+        if least.item() >= -self.limit and most.item() <= self.limit:
+            return set()
+        return set((largest_values(x) > self.limit).nonzero()[:, 0].tolist())

@@ -127,7 +127,7 @@ class PriorMatchedNorm(Adapter):
         self.unreported: list[Output] | None = None
         """Under `predict_first`, the outputs since a change that no prediction has shown yet."""
         self.layers: LayerMatch | None = None
-        self.sorter, self.judges_itself = FrameSorter.without_val(context.device), True
+        self.sorter, self.judges_itself = FrameSorter.without_val(), True
         self.corrects = False
         if context.can_remember(name):
             source = context.remember(name, lambda: study(context, self.use_layers))
@@ -291,7 +291,7 @@ class PriorMatchedNorm(Adapter):
 
     def load_state(self, state: dict[str, Any]) -> None:
         state = migrated(copied(state, self.context.device))
-        self.keyframes = state["keyframes"]
+        self.keyframes = [prints.cpu() for prints in state["keyframes"]]
         if self.corrects and state["progress"] is not None:
             self.progress = ShiftState.from_saved(state["progress"])
             self.unreported = state["unreported"] and [Output(*part) for part in state["unreported"]]

@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ofu
 import toys
 from ofu.callbacks import PriorMatchedNorm
+from ofu.inputs import junk, repeats
+from ofu.methods.auto.frames import Frames, FrameSorter
 from ofu.methods.auto.layer_match import LayerMatch
 
 
@@ -47,6 +49,37 @@ def test_a_measuring_step_of_a_resnet_50_has_under_900_operations():
         assert adapter.signals["correction"] == 2 and adapter.signals["correction_window"] > measured
         counts.append(operations.count)
     assert 174 + 3 * 53 < sorted(counts)[1] < 900  # The rest of the method does more in some steps.
+
+
+def test_fingerprints_are_those_of_the_whole_fourier_transform():
+    """Saved states hold fingerprints, so the order of the frequencies matters too."""
+    grey = torch.rand(5, 32, 32, generator=torch.Generator().manual_seed(0))
+    window = torch.hann_window(34, periodic=False)[1:-1].sqrt()
+    spectra = torch.fft.rfft2((grey - grey.mean((1, 2), keepdim=True)) * window * window[:, None])
+    radii = 32 * torch.fft.fftfreq(32)[:, None].hypot(torch.fft.rfftfreq(32))
+    pattern = spectra[:, (radii >= 2) & (radii <= 10)].abs() @ repeats._layout()[-1]
+    typical = pattern.abs().quantile(0.5, 1, keepdim=True, interpolation="higher")
+    wanted = nn.functional.normalize((pattern / (1.5 * typical)).tanh())
+    torch.testing.assert_close(repeats.fingerprints(grey), wanted, atol=1e-5, rtol=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_kind_of_frame_is_sorted_and_extreme_values_raise_no_warning():
+    draws = torch.Generator().manual_seed(0)
+    x = nn.functional.interpolate(torch.rand(9, 3, 8, 8, generator=draws), size=(40, 64), mode="bicubic")
+    x[1], x[2], x[3] = 0.3, torch.rand(3, 40, 64, generator=draws), x[0]
+    x[4] *= 1e30
+    x[5, 0, 0, 0], x[6, 0, 0, 0], x[7, 0, 0, 0] = -1e3, torch.inf, torch.nan
+    kinds = junk.blank_and_static(junk.thumbnails(x[:4], junk.SIDE))
+    assert kinds.nonzero().tolist() == [[0, 1], [1, 2]]
+
+    def frames(x, blank=True, static=True):
+        return FrameSorter({"junk": torch.tensor([blank, static]), "same scene": 0.85}, 1)(x, [])[0]
+
+    assert frames(x) == Frames([0, 7, 8], [3], [1, 2, 4, 5, 6], 3)
+    assert frames(x[:4], blank=False) == Frames([0, 1], [3], [2])
+    assert frames(x[:4], static=False) == Frames([0, 2], [3], [1])
+    assert frames(x[5:6]) == Frames([], [], [0], 1)
 
 
 def test_a_settled_window_is_refreshed_as_it_would_be_measured(monkeypatch):
