@@ -17,6 +17,7 @@ from ofu.engine.weights import Weights
 from ofu.errors import OfuError, OfuWarning
 from ofu.inputs.source import Embedded
 from ofu.limits import MAX_VAL_SCORES, check_limit
+from ofu.nn.foreign import Foreign
 from ofu.nn.network import Network, Output, alike
 from ofu.seeding import generator
 
@@ -60,6 +61,8 @@ class Context:
 
     def infer(self, x: Tensor, network: Network | None = None) -> Output:
         """`run`, a little faster, for a network that is never trained."""
+        if isinstance(self.network.model, Foreign):  # Outside PyTorch, inference mode only costs time.
+            return self.run(x, network)
         with torch.inference_mode():
             features, logits = self.run(x, network)
         return Output(features.clone(), logits.clone())

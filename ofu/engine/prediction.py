@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -145,5 +144,5 @@ class Predictor:
             if (logits := adapter.refine(step)) is not step.logits:
                 if not isinstance(logits, Tensor) or logits.shape != step.logits.shape:
                     raise OfuError(f"{type(adapter).__name__}.refine must return logits of shape (B, K).")
-                step = replace(step, logits=logits.detach().float())
+                step = Step(x, step.features, step.raw, logits.detach().float(), step.records)
         return step

@@ -16,6 +16,11 @@ _AFTER_LOGITS = ("Identity", "Cast", "ZipMap", "Softmax", "LogSoftmax", "Sigmoid
 _PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "LinearClassifier")
 
 
+def _is_table(array: np.ndarray) -> bool:
+    """Whether each row is a vector, apart from axes of length 1."""
+    return sum(length != 1 for length in array.shape[1:]) < 2
+
+
 class _Graph:
     """Finds the logits, the features and the head by walking back from a graph's output."""
 
@@ -154,12 +159,14 @@ class OnnxClassifier(Foreign):
             named[self.input_names[0]] = first.permute(0, 2, 3, 1) if turned else first
         x = next(iter(named.values()))
         feed = {name: self._array(name, value) for name, value in named.items()}
-        logits, *features = (torch.from_numpy(part).to(x.device) for part in self._run(feed, len(x)))
+        scores, *rest = self._run(feed, rows := len(x))
+        if scores.ndim != 2 and _is_table(scores):
+            scores = scores.reshape(len(scores), -1)
+        logits = torch.from_numpy(scores).to(x.device)
         # A product over tokens or pixels gives several rows for each example, and so no features.
-        is_table = bool(features) and len(features[0]) == len(x) and features[0][0].squeeze().ndim < 2
-        if logits.ndim != 2 and logits[0].squeeze().ndim < 2:
-            logits = logits.reshape(len(logits), -1)
-        return Answer(logits, features[0].reshape(len(x), -1) if is_table else None)
+        if not rest or len(rest[0]) != rows or not _is_table(rest[0]):
+            return Answer(logits, None)
+        return Answer(logits, torch.from_numpy(rest[0].reshape(rows, -1)).to(x.device))
 
     def _array(self, name: str, value: Tensor) -> np.ndarray:
         array, dtype = as_numpy(torch.as_tensor(value)), self.dtypes[name]

@@ -54,8 +54,10 @@ class Passes:
 
     def held(self, correction: ImageCorrection, rows: list[int]) -> Output:
         """The output for some rows under a held correction."""
-        if len(rows) == len(self.x) or self._known(correction) is not None:
-            return Output(*(rows_of(part, rows) for part in self.whole(correction)))
+        if len(rows) == len(self.x):
+            return self.whole(correction)
+        if (output := self._known(correction)) is not None:
+            return Output(*(part[rows] for part in output))
         spectra = self.spectra if rows is self.frames.fresh else None
         return self.corrector.held(correction, self.x[rows], spectra, self.proceed)
 
