@@ -13,7 +13,7 @@ import sys
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -22,7 +22,7 @@ import torch
 import ofu
 from benchmarks import records
 from benchmarks.tasks import shared
-from ofu.core import fitted
+from ofu.core import blend, fitted
 
 RESULTS = records.RESULTS / "auto_features.csv"
 KEY = ("archive", "variant", "task", "stream")
@@ -31,10 +31,13 @@ OPTIONS = {"no gate": {"gate": False}, "no val": {"val": None}}
 DROPPED = {
     "no discriminants": fitted.TERMS[2:5],
     "no balanced discriminant": fitted.TERMS[4:5],
-    "no runs": fitted.TERMS[5:7],
+    "no runs": ("runs",),
+    "no lasting votes": ("lasting votes",),
     "no lasting mix": ("lasting mix",),
     "no change of mix": ("change of mix",),
 }
+FIXED = {"no recent votes": ("pull", 0.0), "independent rows": ("independence", 1.0)}
+"""A function of `blend`, and the constant that takes its place."""
 
 
 @contextmanager
@@ -60,7 +63,9 @@ def measure(archive: Path, variant: str) -> Iterator[records.Row]:
     def make(task: suite.Task) -> ofu.Online:
         return ofu.Online(task.head(), **{"val": task.val()} | OPTIONS.get(variant, {}))
 
-    with without(DROPPED.get(variant, ())):
+    part = FIXED.get(variant)
+    fixed = nullcontext() if part is None else mock.patch.object(blend, part[0], lambda *_: part[1])
+    with without(DROPPED.get(variant, ())), fixed:
         for result in suite.run(make, names, WHOLE.get(variant, 0), archive):
             figures = {"frozen": result.frozen, "auto": result.adapted, "accuracy": result.accuracy}
             figures |= {
@@ -79,7 +84,8 @@ def measure(archive: Path, variant: str) -> Iterator[records.Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("archives", nargs="+")
-    parser.add_argument("--variants", nargs="+", choices=[*WHOLE, *OPTIONS, *DROPPED], default=list(WHOLE))
+    variants = [*WHOLE, *OPTIONS, *DROPPED, *FIXED]
+    parser.add_argument("--variants", nargs="+", choices=variants, default=list(WHOLE))
     given = parser.parse_args()
     warnings.simplefilter("ignore", ofu.OfuWarning)
     logging.disable(logging.WARNING)

@@ -1,7 +1,7 @@
 """python -m benchmarks.fit_core [--cache FOLDER]
 
 Simulates streams, fits the gate and the forecast to them, and writes ofu/core/fitted.json. It reads no data.
-It takes some ten minutes of one core, and with a cache it goes on from the worlds that are there.
+It takes some twenty minutes of one core, and with a cache it goes on from the worlds that are there.
 """
 
 import argparse
@@ -53,7 +53,7 @@ def as_text(named: dict[str, networks.Network], worlds: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--cache", type=Path)
-    parser.add_argument("--worlds", type=int, default=1600)
+    parser.add_argument("--worlds", type=int, default=3000)
     parser.add_argument("--members", type=int, default=4, help="the networks that are averaged")
     parser.add_argument("--out", type=Path, default=WEIGHTS)
     arguments = parser.parse_args()

@@ -20,7 +20,9 @@ from ofu.methods.label_shift.likelihood import LikelihoodTracker
 
 MEMORY, FLOOR = 1024, 0.01
 """As in `auto`."""
-ROWS, REMEMBERED = 64, 128
+ROWS, REMEMBERED = 128, 128
+STRETCH = 384
+"""A fit is judged on this many rows before it too, since the class mix wins and loses by turns."""
 
 
 class Moment(NamedTuple):
@@ -59,7 +61,9 @@ def moments(
             torch.tensordot(weights, of_heads, 1) + blend.prior_lost(weights, prior, calibration.bias)
         )
         terms = torch.cat([of_heads, _moving_terms(probabilities, end - first, batch, prior.double())])
-        own, old = end - first - batch + _some(stop - end + batch, ROWS), _some(end - first, REMEMBERED)
+        terms[-2:] *= blend.independence(symptoms)
+        begin = max(0, end - first - STRETCH)
+        own, old = begin + _some(stop - first - begin, ROWS), _some(end - first, REMEMBERED)
         still = terms[:, old]
         still[-2] = terms[-2, -1]
         yield Moment(
@@ -68,22 +72,19 @@ def moments(
 
 
 def _moving_terms(probabilities: Tensor, fitted: int, batch: int, prior: Tensor) -> Tensor:
-    """The runs and the class mix, from the last batch of the `fitted` rows on. Before that, they are 0."""
+    """The terms after the heads. Those that move are 0 before the last `STRETCH` of the `fitted` rows."""
     tracker, lasting, start = LikelihoodTracker(), prior, 0
     tracker.start(prior, 1000)
-    terms, votes = (
-        torch.zeros(len(runs.SPANS) + 2, *probabilities.shape),
-        runs.lasting_mix(probabilities[:fitted]),
-    )
+    terms, votes = torch.zeros(4, *probabilities.shape), runs.lasting_mix(probabilities[:fitted])
+    terms[1] = runs.scale(len(prior)) * votes
     while start < len(probabilities):
         # Far from the rows that count, larger batches do as well and are quicker.
-        stop = start + (128 if fitted - start > 192 else batch)
+        stop = start + (128 if fitted - start > STRETCH + 128 else batch)
         part = probabilities[start:stop].double()
         with recording():  # The update then reuses the work of `peek`.
-            if stop >= fitted:
-                terms[:-2, start:stop] = runs.log_ratios(
-                    probabilities[max(0, start - runs.REACH) : stop], batch, votes
-                )
+            if stop >= fitted - STRETCH:
+                around = probabilities[max(0, start - runs.REACH) : stop]
+                terms[0, start:stop] = runs.log_ratios(runs.excess(around, len(part), votes)[0])
                 terms[-2, start:stop] = (lasting / prior).log()
                 terms[-1, start:stop] = (tracker.peek(part).lerp(prior, FLOOR) / lasting).log()
             tracker.observe(Evidence(part, part.mean(0)))

@@ -13,8 +13,8 @@ from ofu.core.fitted import Network
 HIDDEN, BATCH = 24, 32
 NOISE = 0.15
 """Added to the symptoms, since those of real streams will be somewhat off."""
-HARM, TOLERATED = 20, 0.03
-"""The price of each point of error beyond the frozen model's, past what chance would cause."""
+HARM, TOLERATED = 150, 0.03
+"""The price of the squared error beyond the frozen model's, past what chance would cause."""
 MILD = 0.2
 """A shift under this size is best met as label shift alone."""
 UNSEEN = 0.25
@@ -23,6 +23,7 @@ GRAPH = (
     "disagreement",
     "fitted disagreement",
     "neighbours in time",
+    "persistence",
     "added disagreement",
     "discriminant's loss on val",
 )
@@ -91,7 +92,7 @@ def fit_gate(names: list[str], groups: list[Group], epochs: int) -> Network:
     def loss(network: Network, batch: tuple[Group, Tensor]) -> Tensor:
         sizes, symptoms, terms, labels = (column[batch[1]] for column in batch[0][:4])
         outputs, labels = network(_noisy(symptoms)), labels[:, :, None]
-        weights, factor = fitted.gate_weights(outputs)
+        weights, factor = fitted.gate_weights(outputs, hedge=0)
         scores, frozen = _scores(weights, terms), terms[:, :, 1].float()
         own, before = (1 - (3 * z).softmax(2).gather(2, labels).mean((1, 2, 3)) for z in (scores, frozen))
         surprise, calibrated = (
@@ -99,7 +100,7 @@ def fit_gate(names: list[str], groups: list[Group], epochs: int) -> Network:
             for z in (scores, factor[..., None] * scores.detach())
         )
         cost = own + 0.3 * (surprise + calibrated)
-        harm = HARM * (own - before - TOLERATED).relu()
+        harm = HARM * (own - before - TOLERATED).relu().square()
         unshifted = F.binary_cross_entropy_with_logits(
             outputs[..., -2], (sizes < MILD).float()[:, None].expand(-1, 2), reduction="none"
         )
@@ -111,7 +112,7 @@ def fit_gate(names: list[str], groups: list[Group], epochs: int) -> Network:
         for group in groups
         for rows in torch.randperm(len(group.sizes)).split(BATCH)
     ]
-    bias = [1.0, *[0.0] * 4, -2.0, -2.0, -1.0, 0.0, 0.0, -1.0, 0.0]
+    bias = [1.0, *[0.0] * 4, -2.0, -1.0, -1.0, 0.0, 0.0, -1.0, 0.0]
     return _trained(names, bias, batches, loss)
 
 

@@ -43,6 +43,8 @@ class Outputs(NamedTuple):
 class World:
     def __init__(self, seed: int) -> None:
         self.rng = rng = np.random.default_rng(seed)
+        self.leaning = leaning = 3.0 if seed % 3 == 0 else 1.0
+        """It scales what moves all classes alike, and so favours some of them."""
         uniform, normal = rng.uniform, self.normal
         self.classes = classes = int(rng.choice([2, 2, 2, 2, 3, 4, 5, 6, 7, 8, 10, 10, 16, 30] * 3 + [100]))
         self.rank = rank = int(
@@ -68,7 +70,7 @@ class World:
         self.mix = (
             rng.dirichlet(np.full(classes, rng.choice([0.8, 3, 10, 100, 100]))) + 0.15 * self.even
         ) / 1.15
-        self.settings = normal(int(rng.choice([2, 3, 6, 20])), rank) * max(0, uniform(-0.5, 1.3))
+        self.settings = normal(int(rng.choice([2, 3, 6, 20])), rank) * max(0, uniform(-0.1, 0.45)) * leaning
         self.home = self.domain(0)
         self.weight, self.offset = self._trained()
 
@@ -91,8 +93,14 @@ class World:
         )
         known += size * uniform(0, 0.5) * means[self.rng.permutation(classes)] * (normal(classes, 1) > 0.25)
         moved = centre + kept * known + (1 - kept**2) ** 0.5 * uniform(0, 0.9) * novel
-        moved += size * uniform(0.4, 1.2) * kept**0.3 * normal(rank) * self.spectrum
-        moved += size**1.5 * max(0, uniform(-0.3, 1.4)) * kept**0.25 * means[self.rng.integers(classes)]
+        moved += size * uniform(0.2, 0.7) * self.leaning**0.5 * kept**0.3 * normal(rank) * self.spectrum
+        moved += (
+            size**1.5
+            * max(0, uniform(-0.1, 0.45))
+            * self.leaning
+            * kept**0.25
+            * means[self.rng.integers(classes)]
+        )
         novelty = min(1, size * uniform())
         return Domain(
             moved,
@@ -108,20 +116,19 @@ class World:
         episodes = order.episodes if order.episodes is not None and shared else torch.arange(count)
 
         def noise(width: int) -> Tensor:
-            return (
-                self.normal(count, width) * (1 - shared) ** 0.5
-                + self.normal(count, width)[episodes] * shared**0.5
-            )
+            share = shared ** (0.5 * self.normal(width)).exp()
+            own, common = self.normal(2, count, width)
+            return own * (1 - share).sqrt() + common[episodes] * share.sqrt()
 
         mode = torch.from_numpy(self.rng.integers(domain.modes.shape[1], size=count))[episodes]
         within = self.clumping * domain.modes[labels, mode] + (1 - self.clumping**2) ** 0.5 * noise(self.rank)
         setting = torch.from_numpy(self.rng.integers(len(domain.settings), size=count))
         stays = 1 if order.episodes is None else int(self.rng.choice([1, 50, 300]))
         within = within + domain.settings[setting[episodes if stays == 1 else torch.arange(count) // stays]]
-        latent = domain.means[labels] * (1 + 0.2 * self.normal(count, 1))
+        latent = domain.means[labels] * (1 + 0.2 * noise(1))
         latent += within * domain.noise * self.spectrum * (self.tails * noise(1)).exp()
         hidden = (latent @ domain.warp @ self.layer + self.bias + domain.lift).clamp_min(self.floor)
-        return hidden + 0.1 * self.normal(*hidden.shape)
+        return hidden + 0.1 * noise(hidden.shape[1])
 
     def labels(self, count: int, mix: np.ndarray) -> Tensor:
         return torch.from_numpy(self.rng.choice(self.classes, count, p=mix))
@@ -159,14 +166,28 @@ class World:
         drawn = self.rng.dirichlet(concentration * self.classes * mix + 1e-3) + 1e-9
         return drawn / drawn.sum()
 
+    def _episodes(self, count: int, span: float) -> Tensor:
+        """Each row's episode, for episodes of about `span` rows."""
+        lengths = torch.from_numpy(1 + (span * self.rng.gamma(2, 0.5, count)).astype(np.int64))
+        lengths = lengths[: int((lengths.cumsum(0) < count).sum()) + 1]
+        return torch.arange(len(lengths)).repeat_interleave(lengths)[:count]
+
     def order(self) -> Order:
+        """Now and then the episodes have their own pace, as the light or the weather has."""
+        order, rng = self._labelled(), self.rng
+        if rng.random() > (0.12 if order.episodes is None else 0.4):
+            return order
+        span = math.exp(rng.uniform(0.7, 5.8))
+        return Order(order.labels, self._episodes(len(order.labels), span), rng.uniform(0.1, 1) ** 0.5)
+
+    def _labelled(self) -> Order:
         """A lasting class mix, and steady draws from it, jumps about it, runs of one class, or a drift."""
         rng, count = self.rng, int(self.rng.choice([256, 512, 1024, 1024, 1280]))
         top, skewed = rng.uniform(0.75, 1), self._near(self.even, math.exp(rng.uniform(-0.7, 1.3)))
         one_class = top * np.eye(self.classes)[rng.integers(self.classes)] + (1 - top) * self.mix
         lasting = rng.choice(5, p=[0.38, 0.17, 0.25, 0.14, 0.06])
         mix = [self.mix, self.even, skewed, one_class, self._near(self.mix, 0.3)][lasting]
-        kind = rng.choice(["steady", "jumps", "runs", "drift"], p=[0.45, 0.22, 0.27, 0.06])
+        kind = rng.choice(["steady", "jumps", "runs", "drift"], p=[0.42, 0.21, 0.32, 0.05])
         if kind == "steady":
             return Order(self.labels(count, mix))
         if kind == "drift":
@@ -177,9 +198,8 @@ class World:
             math.exp(rng.uniform(3.4 if kind == "jumps" else 0.7, 5.8)),
             math.exp(rng.uniform(-2, 0.5)),
         )
-        lengths = torch.from_numpy(1 + (span * rng.gamma(2, 0.5, count)).astype(np.int64))
-        lengths = lengths[: int((lengths.cumsum(0) < count).sum()) + 1]
-        episodes = torch.arange(len(lengths)).repeat_interleave(lengths)[:count]
+        episodes = self._episodes(count, span)
+        lengths = episodes.bincount()
         if kind == "runs":
             return Order(
                 self.labels(len(lengths), mix)[episodes],
@@ -190,7 +210,7 @@ class World:
         labels = torch.cat(
             [self.labels(length, self._near(mix, concentration)) for length in lengths.tolist()]
         )
-        return Order(labels[:count], episodes, rng.uniform(0, 0.5) * (rng.random() < 0.3))
+        return Order(labels, episodes, rng.uniform(0, 0.5) * (rng.random() < 0.3))
 
     def streams(self, count: int) -> Iterator[tuple[Outputs, float]]:
         """Each with the size of its shift, which is 0 for one in five."""

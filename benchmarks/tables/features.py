@@ -23,8 +23,11 @@ PARTS = {
     "no discriminants": "No discriminants",
     "no balanced discriminant": "No balanced discriminant",
     "no runs": "No runs",
+    "no recent votes": "No recent votes",
+    "no lasting votes": "No lasting votes",
     "no lasting mix": "No lasting mix",
     "no change of mix": "No change of mix",
+    "independent rows": "Neighbours taken to err independently",
     "no val": "No `val`",
 }
 Streams = list[dict[str, str]]

@@ -1,5 +1,6 @@
 """`auto`'s decision: one linear head, blended from several, and the terms that follow the class mix."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ NEGLIGIBLE = 0.05
 """Fitted heads with less weight are dropped, so that an unshifted stream needs nothing but its scores."""
 DISTRUSTED = 0.1
 """A class mix with less weight is dropped. It is then mostly bias, and far enough off to harm even so."""
+MOST_PULL = 2
+"""The largest weight of the recent votes, either way."""
 _FITTED = slice(len(heads.NAMES) - heads.FITTED, len(heads.NAMES))
 
 
@@ -47,6 +50,29 @@ def prior_lost(of_heads: Tensor, prior: Tensor, bias: Tensor) -> Tensor:
     return (1 - of_heads.sum()) * prior.log() + of_heads[heads.NAMES.index("uncalibrated")] * bias
 
 
+def independence(found: Symptoms) -> float:
+    """From 1 down to 0: the factor on the terms that take each row for new evidence of the class mix.
+
+    Where neighbours err alike, those terms take a stretch of mistakes for a change of the mix, and add to
+    them. They have no say once the rows' correlation is a half, beyond two standard errors.
+    """
+    surely = found["dependence"] / 3 - 2 / math.sqrt(256 * math.exp(found["rows"]))
+    return min(1, max(0, 1 - 2 * surely))
+
+
+def pull(found: Symptoms, unshifted: float) -> float:
+    """The weight of the recent votes over the lasting ones, which has the sign of `runs.persistence`.
+
+    Where the class outlasts the noise, those votes tell the class, though on unshifted inputs the mix has
+    told it already. Where neighbours err alike and the noise outlasts the class, they tell the bias of the
+    moment, and are subtracted. The gate does not set this weight: fitted to simulated streams it comes out
+    near 0, and real ones gain from it.
+    """
+    independent = independence(found)
+    least, most = -MOST_PULL * (independent < 1), MOST_PULL * (1 - unshifted) * independent
+    return max(least, min(4 * found["persistence"], most))
+
+
 def evidence(
     features: Tensor,
     scores: Tensor,
@@ -67,7 +93,7 @@ class Blend(NamedTuple):
     matrix: Tensor | None
     offset: Tensor
     of_runs: Tensor
-    """(spans,): the weights of the short runs."""
+    """(spans,): the weights of the nearest rows' votes, by their logarithm, and of the recent rows'."""
     of_lasting: float
     of_change: float
     """The weights of the lasting mix over the source's, and of the present mix over the lasting one."""
@@ -76,6 +102,7 @@ class Blend(NamedTuple):
     weights: Tensor
     """Of `fitted.TERMS`, as the gate gave them."""
     lost_prior: Tensor
+    """(K,): what turns the result of `head` into a posterior under the source's mix."""
     unshifted: float = 1.0
     """The chance that the inputs have not shifted."""
 
@@ -111,9 +138,9 @@ class Blend(NamedTuple):
         if (small := weights[_FITTED].sum()) < NEGLIGIBLE:
             weights = weights + small * fitted.UNADAPTED
             weights[_FITTED] = 0
-        if weights[-2:].max() < DISTRUSTED:
-            weights = torch.cat([weights[:-2], torch.zeros(2)])
-        of_heads, of_runs, of_mix = (factor * weights).split([len(heads.NAMES), len(runs.SPANS), 2])
+        of_mix = weights[-2:] * independence(found)
+        weights = torch.cat([weights[:-2], of_mix * (of_mix.max() >= DISTRUSTED)])
+        of_heads, of_others = (factor * weights).split(len(heads.NAMES))
         matrix, offset = torch.tensordot(of_heads, candidates.matrices, 1), of_heads @ candidates.offsets
         own = float(of_heads @ candidates.own)
         if not (matrix.sum() + offset.sum()).isfinite():
@@ -121,7 +148,10 @@ class Blend(NamedTuple):
         lost_prior = prior_lost(of_heads, prior, calibration.bias)
         blended = offset.add(scores, alpha=own).addmm_(features, matrix.T)
         votes = runs.lasting_mix(heads.softmax(blended + lost_prior))
-        of_lasting, of_change = of_mix.tolist()
+        (of_run, of_votes, of_lasting, of_change), scale = of_others.tolist(), runs.scale(len(prior))
+        of_runs = torch.tensor([of_run, scale * factor * pull(found, unshifted)], dtype=torch.float32)
+        # The lasting votes lean on the answers, but not on the posterior that the votes come from.
+        offset, lost_prior = offset + scale * of_votes * votes, lost_prior - scale * of_votes * votes
         used = matrix if matrix.any() else None
         return cls(own, used, offset, of_runs, of_lasting, of_change, votes, weights, lost_prior, unshifted)
 
@@ -135,7 +165,8 @@ class Blend(NamedTuple):
 
     def runs(self, votes: Tensor, count: int) -> Tensor:
         """(count, K), for the last rows of some of its probabilities."""
-        return (self.of_runs @ runs.log_ratios(votes, count, self.votes).flatten(1)).view(count, -1)
+        (nearest, recent), (of_run, of_recent) = runs.excess(votes, count, self.votes), self.of_runs.tolist()
+        return ((recent - 1) * (of_recent * self.votes)).add_(runs.log_ratios(nearest), alpha=of_run)
 
     @property
     def head_weight(self) -> float:

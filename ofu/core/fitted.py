@@ -13,12 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ofu.core import heads, runs
+from ofu.core import heads
 from ofu.core.interval import Forecast
 from ofu.core.symptoms import Symptoms
 
 WEIGHTS = Path(__file__).with_name("fitted.json")
-TERMS = (*heads.NAMES, *(f"runs of {span}" for span in runs.SPANS), "lasting mix", "change of mix")
+TERMS = (*heads.NAMES, "runs", "lasting votes", "lasting mix", "change of mix")
 GATE_OUTPUTS = len(TERMS) + 3
 
 
@@ -29,8 +29,11 @@ def _weights(**named: float) -> Tensor:
 UNADAPTED = _weights(calibrated=1)
 BAYES = _weights(calibrated=1, lasting_mix=1, change_of_mix=1)
 """The right answer if only the class mix has changed."""
-UNGATED = _weights(calibrated=0.5, debiased_discriminant=0.5, change_of_mix=1)
+UNGATED = _weights(uncalibrated=0.5, debiased_discriminant=0.5, change_of_mix=1)
 """What takes the gate's place when that is switched off."""
+HEDGE = 0.25
+"""The heads' weights are moved this far toward `UNGATED`, since the gate is surer than real streams allow.
+The lasting mix gives way by as much, or it would add to the mix of training in the uncalibrated head."""
 
 
 class Network(NamedTuple):
@@ -56,7 +59,7 @@ def network(name: str) -> Network:
     )
 
 
-def gate_weights(outputs: Tensor) -> tuple[Tensor, Tensor]:
+def gate_weights(outputs: Tensor, hedge: float = HEDGE) -> tuple[Tensor, Tensor]:
     """The weights of `TERMS`, and the factor that calibrates their sum.
 
     The heads' weights are convex, up to a bounded scale. The whole then leans toward `BAYES`, by the chance
@@ -64,10 +67,10 @@ def gate_weights(outputs: Tensor) -> tuple[Tensor, Tensor]:
     """
     count = len(heads.NAMES)
     own, offsets, scale, unshifted, factor = outputs.split([count, len(TERMS) - count, 1, 1, 1], -1)
-    weights = torch.cat([own.softmax(-1) * (0.2 + 1.6 * scale.sigmoid()), 1.4 * offsets.sigmoid()], -1)
-    return weights.lerp(BAYES, unshifted.sigmoid()), (
-        1.5 * factor.tanh() * (1 - unshifted.sigmoid().detach())
-    ).exp()
+    own = own.softmax(-1).lerp(UNGATED[:count], hedge) * (0.2 + 1.6 * scale.sigmoid())
+    weights = torch.cat([own, 1.4 * offsets.sigmoid()], -1) * (1 - _weights(lasting_mix=hedge))
+    unshifted = unshifted.sigmoid()
+    return weights.lerp(BAYES, unshifted), (1.5 * factor.tanh() * (1 - unshifted.detach())).exp()
 
 
 def gate(symptoms: Symptoms) -> tuple[Tensor, float, float]:

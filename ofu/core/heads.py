@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ofu.core import graph
+from ofu.core import graph, runs
 
 AXES = 64
 """The heads see the features along this many principal axes."""
@@ -104,13 +104,14 @@ class Heads(NamedTuple):
 
 
 class Structure(NamedTuple):
-    """What the graph shows."""
+    """What the graph and the order of the rows show."""
 
     disagreement: float = 0.25
     fitted_disagreement: float = 0.25
     """The same under a discriminant that was started from balanced scores."""
     together: float = 0.0
     """The share of neighbours that are also near in time, beyond chance."""
+    persistence: float = 0.0
 
 
 def fit_heads(
@@ -136,6 +137,9 @@ def fit_heads(
         offsets[-FITTED:] = offset - matrices[-FITTED:] @ clusters.centre
     near = float(((clusters.graph - torch.arange(count)[:, None]).abs() <= 16).float().mean())
     structure = Structure(
-        clusters.disagreement(scores), clusters.disagreement(first), max(0, near - 32 / count)
+        clusters.disagreement(scores),
+        clusters.disagreement(first),
+        max(0, near - 32 / count),
+        runs.persistence(features, scores),
     )
     return Heads(own, matrices, offsets), structure

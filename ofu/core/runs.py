@@ -1,4 +1,4 @@
-"""Runs of one class that are too short for a tracker of the class mix. The rows around each one vote."""
+"""What the rows around each one say of its class, where that changes too fast for a tracker of the mix."""
 
 import functools
 
@@ -33,8 +33,18 @@ def excess(votes: Tensor, count: int, lasting: Tensor) -> Tensor:
     return 1 + (parts[0] if len(parts) == 1 else torch.cat(parts, 1))
 
 
-def log_ratios(votes: Tensor, count: int, lasting: Tensor) -> Tensor:
-    return (excess(votes, count, lasting) + 0.02).log()
+def log_ratios(ratios: Tensor) -> Tensor:
+    """Of the result of `excess`."""
+    return (ratios + 0.02).log()
+
+
+def scale(classes: int) -> float:
+    """The logits that all the votes together are worth, in a term that is linear in them.
+
+    Unlike a logarithm, such a term cannot overturn a sure answer. Shares are smaller among more classes, but
+    a few voters cannot tell many apart.
+    """
+    return float(min(classes, SPANS[-1]) ** 0.5)
 
 
 def lasting_mix(probabilities: Tensor) -> Tensor:
@@ -46,3 +56,40 @@ def foresight(probabilities: Tensor) -> list[float]:
     latest = probabilities[-PART:]
     gains = (latest * excess(latest, len(latest), lasting_mix(probabilities))).sum(2)
     return gains.clamp_min(1e-3).log().mean(1).tolist()
+
+
+def autocorrelation(values: Tensor) -> float:
+    """Of each row with the one before, over all columns together."""
+    centred = values - values.mean(0)
+    return float((centred[1:] * centred[:-1]).sum() / (centred.square().sum() + 1e-12))
+
+
+def persistence(features: Tensor, scores: Tensor) -> float:
+    """How much more a row's scores resemble the last row's than the rest of its features do.
+
+    The scores hold the class and some noise, and the rest mostly noise. So this is positive where the class
+    outlasts the noise, as in runs, and negative where the noise outlasts the class, as when a sensor drifts.
+    """
+    scores = scores - scores.mean(1, keepdim=True)
+    scores, features = (part.double() - part.mean(0) for part in (scores, features))
+    products = scores.T @ scores
+    ridge = (1e-6 * products.trace() + 1e-12) * torch.eye(len(products))
+    explained = scores @ torch.linalg.solve_ex(products + ridge, scores.T @ features).result
+    return autocorrelation(scores) - autocorrelation(features - explained)
+
+
+def dependence(scores: Tensor) -> float:
+    """The correlation of a row's scores with those of the row before, where both are given one class.
+
+    Runs of one class alone leave it at 0. Above that, neighbours err alike, as the frames of one scene or the
+    readings of one day do.
+    """
+    scores, predicted = scores - scores.mean(1, keepdim=True), scores.argmax(1)
+    _, group, sizes = predicted.unique(return_inverse=True, return_counts=True)
+    means = scores.new_zeros(len(sizes), scores.shape[1]).index_add_(0, group, scores) / sizes[:, None]
+    residuals = scores - means[group]
+    same = predicted[1:] == predicted[:-1]
+    before, after = residuals[:-1][same], residuals[1:][same]
+    # A few such pairs say little, so the result leans on 0 by as much as four rows.
+    spread = (before.square().sum() + after.square().sum()) / 2 + 4 * residuals.square().sum() / len(scores)
+    return float((before * after).sum() / (spread + 1e-12))

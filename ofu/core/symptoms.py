@@ -41,7 +41,8 @@ def symptoms(features: Tensor, scores: Tensor, prior: Tensor, reference: Referen
         "source skew": 2 + 2 * float(torch.xlogy(prior, prior).sum()) / math.log(classes),
         "doubt": _log(doubt, 0.005) + 2,
         "skew": 1.5 * float((probabilities.mean(0) - prior).abs().sum()),
-        "autocorrelation": 3 * float((centred[1:] * centred[:-1]).sum() / count / variance),
+        "dependence": 3 * runs.dependence(scores),
+        "autocorrelation": 3 * runs.autocorrelation(features),
     }
     found |= {
         f"runs of {span}": 4 * gain
@@ -95,6 +96,7 @@ def of_structure(structure: Structure, reference: Reference | None) -> Symptoms:
         "disagreement": 4 * structure.disagreement - 1,
         "fitted disagreement": 4 * structure.fitted_disagreement - 1,
         "neighbours in time": 3 * structure.together,
+        "persistence": 3 * structure.persistence,
     }
     if reference is not None and (source := reference.classes) is not None:
         found["added disagreement"] = _log(structure.disagreement, 0.02) - _log(source.disagreement, 0.02)
