@@ -14,6 +14,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -36,8 +37,12 @@ DROPPED = {
     "no lasting mix": ("lasting mix",),
     "no change of mix": ("change of mix",),
 }
-FIXED = {"no recent votes": ("pull", 0.0), "independent rows": ("independence", 1.0)}
-"""A function of `blend`, and the constant that takes its place."""
+REPLACED = {
+    "no hedge": (fitted, "gate_weights", partial(fitted.gate_weights, hedge=0)),
+    "no recent votes": (blend, "pull", lambda *_: 0.0),
+    "independent rows": (blend, "independence", lambda _: 1.0),
+}
+"""A module, one of its functions, and what takes that function's place."""
 
 
 @contextmanager
@@ -63,9 +68,8 @@ def measure(archive: Path, variant: str) -> Iterator[records.Row]:
     def make(task: suite.Task) -> ofu.Online:
         return ofu.Online(task.head(), **{"val": task.val()} | OPTIONS.get(variant, {}))
 
-    part = FIXED.get(variant)
-    fixed = nullcontext() if part is None else mock.patch.object(blend, part[0], lambda *_: part[1])
-    with without(DROPPED.get(variant, ())), fixed:
+    replaced = mock.patch.object(*REPLACED[variant]) if variant in REPLACED else nullcontext()
+    with without(DROPPED.get(variant, ())), replaced:
         for result in suite.run(make, names, WHOLE.get(variant, 0), archive):
             figures = {"frozen": result.frozen, "auto": result.adapted, "accuracy": result.accuracy}
             figures |= {
@@ -84,7 +88,7 @@ def measure(archive: Path, variant: str) -> Iterator[records.Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("archives", nargs="+")
-    variants = [*WHOLE, *OPTIONS, *DROPPED, *FIXED]
+    variants = [*WHOLE, *OPTIONS, *DROPPED, *REPLACED]
     parser.add_argument("--variants", nargs="+", choices=variants, default=list(WHOLE))
     given = parser.parse_args()
     warnings.simplefilter("ignore", ofu.OfuWarning)

@@ -20,6 +20,7 @@ BLIND = {
 PARTS = {
     "auto": "Whole",
     "no gate": "Fixed weights in the gate's place",
+    "no hedge": "No hedge",
     "no discriminants": "No discriminants",
     "no balanced discriminant": "No balanced discriminant",
     "no runs": "No runs",
