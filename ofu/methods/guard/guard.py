@@ -52,7 +52,8 @@ class Guard(Adapter):
 
     One run in `every` is audited; every run is while a method that learns is new, or after a doubtful audit.
     An alarm puts the weights and the other adapters back as they began. The frozen model then answers, while
-    the method goes on unseen until it has passed audits for `probation` images, doubled at each alarm.
+    the method goes on unseen until it has passed audits for `probation` images. That number doubles at
+    each further alarm, up to 16 times as many.
 
     Example:
         >>> import ofu
@@ -62,6 +63,8 @@ class Guard(Adapter):
     stateful = ("events", "suspended", "intense", "wait", "rows")
     pooling = "repeat"
     RUN, NEW = 64, 1024
+    DOUBLINGS = 4
+    """A stuck sensor raises an alarm at every audit, and must not put an end to adapting."""
 
     def __init__(self, every: int = 16, probation: int = 1000) -> None:
         check_number("guard_every", every, 1, whole=True)
@@ -163,7 +166,7 @@ class Guard(Adapter):
     def _alarm(self, symptom: str) -> None:
         context = self.context
         context.restore({"weights": {}, "states": self.beginning}, self.others)
-        self.suspended = self.probation * 2 ** min(self.events, 20)
+        self.suspended = self.probation * 2 ** min(self.events, self.DOUBLINGS)
         self.events += 1
         self.wait, self.rows, self.intense = 0, [], self.NEW * self.audits_learning
         message = (

@@ -134,3 +134,14 @@ def test_overturned_predictions_count_only_where_variety_is_lost():
     assert audit.unlearning(gathered, spread, True).item() == pytest.approx(15 / 40 / audit.MOST_OVERTURNED)
     assert audit.unlearning(gathered, spread, False) == 0
     assert audit.unlearning(spread, gathered, True) == 0
+
+
+def test_many_alarms_in_a_row_do_not_suspend_a_method_for_good(monkeypatch):
+    adapter = ofu.Online(toys.model(), [Stuck()], guard=True, guard_probation=10)
+    x = toys.images(torch.zeros(64 * 12, dtype=torch.long))
+    with pytest.warns(ofu.OfuWarning, match="overrules"):
+        run(adapter, x)
+    assert adapter.signals["guard_events"] >= 10
+    monkeypatch.setattr(Stuck, "refine", lambda _, step: step.logits)
+    run(adapter, x[:256])
+    assert adapter.signals["guard_suspended"] == 0
