@@ -70,7 +70,18 @@ def pull(found: Symptoms, unshifted: float) -> float:
     """
     independent = independence(found)
     least, most = -MOST_PULL * (independent < 1), MOST_PULL * (1 - unshifted) * independent
-    return max(least, min(4 * found["persistence"], most))
+    return max(least, min(6 * found["persistence"], most))
+
+
+def keeping_shares(blended: Tensor, scores: Tensor) -> Tensor:
+    """(K,): offsets that turn the unsure answers of `blended` toward the classes' shares under `scores`.
+
+    Without `val`, a lasting skew may be the stream's, a shift's bias, or the mix of training, which the
+    scores hold already. Adding to it and evening it out are then both guesses, so only clear clusters may
+    change the shares. The scores are sharpened, so that the shares are those of the answers.
+    """
+    shares = runs.lasting_mix(heads.softmax(3 * scores))
+    return heads.balancing(heads.softmax(3 * blended), shares, 4) / 3
 
 
 def evidence(
@@ -138,7 +149,7 @@ class Blend(NamedTuple):
         if (small := weights[_FITTED].sum()) < NEGLIGIBLE:
             weights = weights + small * fitted.UNADAPTED
             weights[_FITTED] = 0
-        of_mix = weights[-2:] * independence(found)
+        of_mix = weights[-2:] * independence(found) * torch.tensor([reference is not None, True])
         weights = torch.cat([weights[:-2], of_mix * (of_mix.max() >= DISTRUSTED)])
         of_heads, of_others = (factor * weights).split(len(heads.NAMES))
         matrix, offset = torch.tensordot(of_heads, candidates.matrices, 1), of_heads @ candidates.offsets
@@ -150,8 +161,9 @@ class Blend(NamedTuple):
         votes = runs.lasting_mix(heads.softmax(blended + lost_prior))
         (of_run, of_votes, of_lasting, of_change), scale = of_others.tolist(), runs.scale(len(prior))
         of_runs = torch.tensor([of_run, scale * factor * pull(found, unshifted)], dtype=torch.float32)
-        # The lasting votes lean on the answers, but not on the posterior that the votes come from.
-        offset, lost_prior = offset + scale * of_votes * votes, lost_prior - scale * of_votes * votes
+        # This moves the answers, but not the posterior that the votes come from.
+        lean = keeping_shares(blended, scores) if reference is None else scale * of_votes * votes
+        offset, lost_prior = offset + lean, lost_prior - lean
         used = matrix if matrix.any() else None
         return cls(own, used, offset, of_runs, of_lasting, of_change, votes, weights, lost_prior, unshifted)
 
@@ -166,7 +178,10 @@ class Blend(NamedTuple):
     def runs(self, votes: Tensor, count: int) -> Tensor:
         """(count, K), for the last rows of some of its probabilities."""
         (nearest, recent), (of_run, of_recent) = runs.excess(votes, count, self.votes), self.of_runs.tolist()
-        return ((recent - 1) * (of_recent * self.votes)).add_(runs.log_ratios(nearest), alpha=of_run)
+        recent = recent * self.votes
+        focus = runs.focus(recent, self.votes)
+        pulled = (recent - self.votes) * (of_recent * focus if of_recent > 0 else of_recent)
+        return pulled.addcmul_(runs.log_ratios(nearest), focus, value=of_run)
 
     @property
     def head_weight(self) -> float:

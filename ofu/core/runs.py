@@ -38,6 +38,17 @@ def log_ratios(ratios: Tensor) -> Tensor:
     return (ratios + 0.02).log()
 
 
+def focus(recent: Tensor, lasting: Tensor) -> Tensor:
+    """(N, 1), from 0 to 1: whether the `recent` votes are at least half as uneven as the `lasting` ones.
+
+    If they are not, a run has ended and none has begun. The votes would then speak against its class, only
+    because it has been common.
+    """
+    even = 1 / len(lasting)
+    usual = max(float(lasting @ lasting) - even, 1e-6)
+    return ((recent - even).square().sum(1, keepdim=True) * (2 / usual)).clamp_max(1)
+
+
 def scale(classes: int) -> float:
     """The logits that all the votes together are worth, in a term that is linear in them.
 

@@ -91,3 +91,23 @@ def test_a_shifted_stream_gains_from_its_recent_votes_when_the_mix_jumps(monkeyp
     frozen, adapted = errors(streams)
     monkeypatch.setattr(blend, "pull", lambda *_: 0.0)
     assert adapted + 0.005 < errors(streams)[1] < frozen
+
+
+@pytest.mark.parametrize("noise", [0, 0.3])
+def test_a_run_that_has_ended_does_not_count_against_its_class(noise):
+    """The run is a sensor that sticks, so its rows are unlike the source's and the votes get weight."""
+    losses = []
+    for seed in range(4):
+        adapter, (x, labels) = clusters.online("auto"), clusters.sample(768, seed, signal=0.8)
+        stuck = clusters.MEANS[0] + x[0] - clusters.MEANS[labels[0]] + noise * wandering(512, 12, 0, seed)
+        answers = clusters.play(adapter, (torch.cat([x[:512], stuck, x[512:]]), None), size=64)
+        stream = x[512:], labels[512:]
+        frozen = clusters.accuracy(clusters.model()(stream[0]), stream)
+        losses.append(frozen - clusters.accuracy(answers[-256:], stream))
+    assert np.mean(losses) < 0.03
+
+
+def test_focus_compares_how_uneven_two_mixes_are():
+    recent = torch.tensor([[0.5, 0.5], [0.3, 0.7], [0.9, 0.1], [0.0, 1.0]])
+    found = runs.focus(recent, torch.tensor([0.9, 0.1]))
+    np.testing.assert_allclose(found[:, 0], [0, 2 * 0.2**2 / 0.4**2, 1, 1], atol=1e-6)
