@@ -23,7 +23,7 @@ import torch
 import ofu
 from benchmarks import records
 from benchmarks.tasks import shared
-from ofu.core import blend, fitted
+from ofu.core import blend, fitted, runs
 
 RESULTS = records.RESULTS / "auto_features.csv"
 KEY = ("archive", "variant", "task", "stream")
@@ -40,6 +40,7 @@ DROPPED = {
 REPLACED = {
     "no hedge": (fitted, "gate_weights", partial(fitted.gate_weights, hedge=0)),
     "no recent votes": (blend, "pull", lambda *_: 0.0),
+    "no focus": (runs, "focus", lambda *_: torch.ones(())),
     "independent rows": (blend, "independence", lambda _: 1.0),
 }
 """A module, one of its functions, and what takes that function's place."""

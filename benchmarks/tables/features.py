@@ -25,10 +25,11 @@ PARTS = {
     "no balanced discriminant": "No balanced discriminant",
     "no runs": "No runs",
     "no recent votes": "No recent votes",
+    "no focus": "Votes count after a run",
     "no lasting votes": "No lasting votes",
     "no lasting mix": "No lasting mix",
     "no change of mix": "No change of mix",
-    "independent rows": "Neighbours taken to err independently",
+    "independent rows": "Errors taken as independent",
     "no val": "No `val`",
 }
 Streams = list[dict[str, str]]
@@ -103,13 +104,21 @@ def labelled() -> Table:
     return _summary("5% labelled")
 
 
-def core_ablation() -> Table:
-    tasks = {row["task"] for row in _streams("features", "no gate", "shifted")}
+def _ablation(archive: str) -> Table:
+    tasks = {row["task"] for row in _streams(archive, "no gate", "shifted")}
     rows: Table = [["Core, on cached features", "Shifted", "Losses over 3 points", "Largest loss", "Clean"]]
     for variant, name in PARTS.items():
         shifted, clean = (
-            _outcome([row for row in _streams("features", variant, group) if row["task"] in tasks])
+            _outcome([row for row in _streams(archive, variant, group) if row["task"] in tasks])
             for group in GROUPS[:2]
         )
         rows.append([name, *shifted, clean[0]])
     return rows
+
+
+def core_ablation() -> Table:
+    return _ablation("features")
+
+
+def checking_ablation() -> Table:
+    return _ablation("dev")
