@@ -7,6 +7,8 @@ given the same class, and by its likeness to the source, which is 1 on source im
 import torch
 from torch import Tensor
 
+from ofu.core.graph import within_classes
+
 RUN = 16
 """Rows are averaged in runs of this many, and a change is looked for between any two runs."""
 LEAST_BEFORE, LEAST_AFTER = 6, 3
@@ -37,9 +39,7 @@ def rows_since_change(features: Tensor, predicted: Tensor, likeness: Tensor) -> 
     """How many of these rows, oldest first, came after a change. It is 0 if there was none."""
     if len(features) < RUN * (LEAST_BEFORE + LEAST_AFTER):
         return 0
-    _, group, sizes = predicted.unique(return_inverse=True, return_counts=True)
-    means = features.new_zeros(len(sizes), features.shape[1]).index_add_(0, group, features) / sizes[:, None]
-    residuals = features - means[group]
+    residuals = within_classes(features, predicted)
     before, after, by_features = _sides(residuals)
     by_features = by_features * ((before - after).square().sum(1) > MOVED * residuals.square().sum(1).mean())
     before, after, by_likeness = _sides(likeness[:, None] - 1)

@@ -42,6 +42,13 @@ def principal_axes(features: Tensor, count: int) -> Axes:
     return Axes(centre, basis @ turn, variances.clamp_min(0) * scale**2, total * scale**2)
 
 
+def within_classes(values: Tensor, predicted: Tensor) -> Tensor:
+    """Each row, less the mean of the rows that were given its class."""
+    _, group, sizes = predicted.unique(return_inverse=True, return_counts=True)
+    means = values.new_zeros(len(sizes), values.shape[1]).index_add_(0, group, values) / sizes[:, None]
+    return values - means[group]
+
+
 def nearest(points: Tensor, most: int = NEIGHBOURS) -> Tensor:
     """(N, k): each row's nearest others, by the cosine about their mean. A small sample gets fewer."""
     units = F.normalize(points - points.mean(0), dim=1)

@@ -5,6 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
+from ofu.core.graph import within_classes
+
 SPANS = (2, 12)
 """A row's vote falls by a factor of e over this many rows."""
 REACH = 48
@@ -96,9 +98,7 @@ def dependence(scores: Tensor) -> float:
     readings of one day do.
     """
     scores, predicted = scores - scores.mean(1, keepdim=True), scores.argmax(1)
-    _, group, sizes = predicted.unique(return_inverse=True, return_counts=True)
-    means = scores.new_zeros(len(sizes), scores.shape[1]).index_add_(0, group, scores) / sizes[:, None]
-    residuals = scores - means[group]
+    residuals = within_classes(scores, predicted)
     same = predicted[1:] == predicted[:-1]
     before, after = residuals[:-1][same], residuals[1:][same]
     # A few such pairs say little, so the result leans on 0 by as much as four rows.
